@@ -1,0 +1,1 @@
+"""Fill a staged tree from a Plan: fetch, walk, fetch."""

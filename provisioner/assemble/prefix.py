@@ -1,0 +1,235 @@
+"""Fill a prefix."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+from pathlib import Path
+
+from provisioner import libraries
+from provisioner.assemble import traits
+from provisioner.assemble.layouts import libtorch_layout, nvidia_layout
+from provisioner.assemble.supplier import EVERYTHING, Delivery, Selection, Supplier, collect
+from provisioner.assemble.tree import StagedTree
+from provisioner.assemble.walk import Walk, unavailable_pins
+from provisioner.elf.stub import stub_library
+from provisioner.errors import IntegrityError
+from provisioner.plan import Artifact, Plan, cuda_version, release_numbers
+from provisioner.run import Run
+from provisioner.store.facts import Facts
+
+# With a torch archive smaller than this, there is no wait to fill with other downloads.
+_WORTH_OVERLAP_BYTES = 4_000_000
+
+
+def _headers_and(*stems: str) -> Selection:
+    return Selection(
+        lambda path: not path.startswith("lib/") or libraries.stem(path[4:]) in stems, is_small=True
+    )
+
+
+_HEADERS = _headers_and()
+# libc10's symbols show the C++ ABI.
+_BUILD = _headers_and("c10", "cudart")
+_CPU_BUILD = _headers_and("c10")
+_CUT = _headers_and("c10", "torch_cpu")
+
+
+def fill_prefix(run: Run, plan: Plan, profile: str, root: Path) -> None:
+    with Supplier(run, plan, root.parent, donors=run.cache.prefixes) as supplier:
+        _PrefixMaker(run, plan, StagedTree(root), supplier).make(profile)
+
+
+class _PrefixMaker:
+    def __init__(self, run: Run, plan: Plan, tree: StagedTree, supplier: Supplier) -> None:
+        self._warn, self._plan, self._tree, self._supplier = run.reporter.warn, plan, tree, supplier
+        self._walk = Walk(plan, tree, self._order_libraries)
+
+    def make(self, profile: str) -> None:
+        plan, tree = self._plan, self._tree
+        if plan.platform.startswith("macos"):
+            self._gather_macos()
+        elif profile == "build":
+            self._gather_headers()
+        else:
+            self._gather_everything()
+        self._write_version()
+        cxx11_abi = traits.cxx11_abi(tree.root, plan)
+        if plan.platform.startswith("linux"):
+            self._add_links_and_stubs(profile)
+        for wheel in plan.wheels:
+            if entry := tree.artifacts.get(wheel.filename):
+                entry.setdefault("pass", None)
+                entry.setdefault("needed_by", [])
+        tree.write(".ok", b"")
+        tree.finish(
+            Facts(
+                plan,
+                profile,
+                list(tree.artifacts.values()),
+                tree.sizes(("lib/", ".ok", "build-version")),
+                cxx11_abi,
+                traits.cxx_standard(tree.root, plan),
+                self._describe_libraries(),
+                self._site_folders(),
+            )
+        )
+
+    def _gather_everything(self) -> None:
+        plan = self._plan
+        likely = self._likely_wheels()
+        if not plan.cut_from:
+            self._supplier.require_space_for([plan.torch, *likely])
+        torch = self._order(plan.torch, _CUT if plan.cut_from else EVERYTHING)
+        for wheel in sorted(plan.wheels if likely else (), key=lambda wheel: -(wheel.size or 0)):
+            self._order(wheel, EVERYTHING if wheel in likely else _HEADERS)
+        self._walk.add(torch.result())
+        self._require("lib/libtorch_cpu.so")
+        self._walk.run()
+        if plan.is_cuda and (self._tree.root / "include/ATen/cuda").is_dir():
+            self._add_headers_of(
+                [wheel for wheel in plan.wheels if wheel.filename not in self._tree.manifest]
+            )
+
+    def _likely_wheels(self) -> list[Artifact]:
+        """Worth starting while torch is still arriving. The walk decides whether they are kept."""
+        plan = self._plan
+        if not plan.is_cuda or not plan.torch.is_wheel or (plan.torch.size or 0) < _WORTH_OVERLAP_BYTES:
+            return []
+        linked = libraries.COMPONENTS.keys() - {"nvtx"}
+        if any(libraries.component_of_project(pin.partition("=")[0]) in linked for pin in plan.unavailable):
+            raise unavailable_pins(plan, f"torch {plan} needs its NVIDIA libraries")
+        return [
+            wheel
+            for wheel in plan.wheels
+            if libraries.component_of_project(wheel.name) in linked and wheel.name not in plan.unpinned
+        ]
+
+    def _add_headers_of(self, wheels: list[Artifact]) -> None:
+        # A download that was started in vain still has the headers.
+        started = {wheel for wheel in wheels if self._supplier.has_ordered(wheel, EVERYTHING)}
+        for delivery in collect(
+            self._order(wheel, EVERYTHING if wheel in started else _HEADERS) for wheel in wheels
+        ):
+            for path in delivery.contents.paths:
+                if not _HEADERS.wanted(path):
+                    delivery.contents.leave_out(path)
+            self._tree.add(delivery)
+        self._warn_of_missing_headers()
+
+    def _gather_headers(self) -> None:
+        plan = self._plan
+        archives = (plan.torch, *plan.wheels) if plan.is_cuda else (plan.torch,)
+        for delivery in collect(
+            self._order(archive, _BUILD if plan.is_cuda else _CPU_BUILD) for archive in archives
+        ):
+            self._walk.add(delivery)
+        if plan.is_cuda:
+            if plan.unavailable and "cudart" not in map(libraries.stem, self._tree.library_names):
+                raise unavailable_pins(plan, "The build profile needs libcudart")
+            self._warn_of_missing_headers()
+
+    def _gather_macos(self) -> None:
+        """No walk and no stubs: a macOS build is small and needs only what it brings."""
+        self._tree.add(self._order(self._plan.torch, EVERYTHING).result())
+        self._require("lib/libtorch_cpu.dylib")
+        if (2, 2) <= release_numbers(self._plan.version) < (2, 6) and not self._plan.torch.is_wheel:
+            if "lib/libomp.dylib" not in self._tree:
+                self._warn(
+                    "this zip may need libomp.dylib, which it lacks. The wheel (--source index) has it."
+                )
+
+    def _order(self, artifact: Artifact, selection: Selection) -> Future[Delivery]:
+        layout = libtorch_layout if artifact == self._plan.torch else nvidia_layout
+        return self._supplier.order(artifact, layout, selection)
+
+    def _order_libraries(self, artifact: Artifact, names: list[str]) -> Future[Delivery]:
+        if not self._plan.cut_from:
+            return self._order(artifact, EVERYTHING)
+        # A cut never touches a GPU, so it can do without what its libraries would open with dlopen.
+        paths = {f"lib/{name}" for name in names}
+        return self._order(
+            artifact, Selection(lambda path: path in paths or path.startswith("share/licenses/"), True)
+        )
+
+    def _require(self, path: str) -> None:
+        if path not in self._tree:
+            raise IntegrityError(
+                f"{self._plan.torch.filename} has no {path}, so it is not libtorch for {self._plan.platform}.",
+                "Choose the archive for this platform, or name the archive's own with --platform.",
+            )
+
+    def _warn_of_missing_headers(self) -> None:
+        needed = ("include/cuda_runtime.h", "include/crt/host_config.h")
+        if (self._tree.root / "include/ATen/cuda").is_dir() and not all(
+            path in self._tree for path in needed
+        ):
+            self._warn(
+                "no source had CUDA's headers for this build, so code that includes ATen/cuda needs a toolkit."
+            )
+
+    def _write_version(self) -> None:
+        plan, tree = self._plan, self._tree
+        if "build-version" in tree:
+            stated = (tree.root / "build-version").read_text(encoding="utf-8-sig", errors="replace").strip()
+            version, _, label = stated.partition("+")
+            is_other_flavour = label.startswith(("cu", "cpu")) and not label.startswith(
+                plan.cut_from or plan.flavour
+            )
+            if release_numbers(version) != release_numbers(plan.version) or is_other_flavour:
+                raise IntegrityError(
+                    f"{plan.torch.filename} holds {stated[:80]}, not {plan}.",
+                    "Try another --source or mirror.",
+                )
+            if not plan.cut_from:
+                return
+            tree.remove("build-version")
+        label = "" if plan.platform.startswith("macos") else f"+{plan.flavour}"
+        tree.write("build-version", f"{plan.version}{label}\n".encode())
+
+    def _add_links_and_stubs(self, profile: str) -> None:
+        plan, tree = self._plan, self._tree
+        for name, elf in self._walk.closure.libraries.items():
+            # What links against a library with a hashed name asks the loader for its SONAME.
+            if elf.soname and libraries.is_shared(elf.soname):
+                tree.link(f"lib/{elf.soname}", name)
+            if libraries.stem(name) == "nvrtc-builtins" and plan.is_cuda:
+                tree.link("lib/libnvrtc-builtins.so.{}.{}".format(*cuda_version(plan.flavour)), name)
+        if profile == "build":
+            if "lib/libc10.so" in tree:
+                tree.remove("lib/libc10.so")
+            for name in self._linkable_names():
+                if f"lib/{name}" not in tree:
+                    tree.write(f"lib/{name}", stub_library(name, plan.platform))
+        elif plan.cut_from:
+            tree.link("lib/libtorch.so", "libtorch_cpu.so")  # The real one needs libtorch_cuda.so.
+        folder = "lib" if profile == "build" else "lib/stubs"
+        tree.write(f"{folder}/libtorch_python.so", stub_library("libtorch_python.so", plan.platform))
+        if plan.is_cuda:
+            tree.add_driver_stub(plan.platform)
+        tree.add_link_names()
+
+    def _linkable_names(self) -> list[str]:
+        offered = {path for contents in self._tree.manifest.values() for path in contents.offered}
+        names = sorted({libraries.unhashed(path[4:]) for path in offered if path.startswith("lib/lib")})
+        if not self._plan.is_cuda:
+            return [name for name in names if libraries.stem(name) in ("c10", "torch", "torch_cpu")]
+        return [name for name in names if libraries.is_torch(name) or libraries.component_of_library(name)]
+
+    def _describe_libraries(self) -> dict[str, dict[str, object]]:
+        walked = self._walk.closure.libraries
+        return {
+            name: {"needed": list(walked[name].needed), "runpath": walked[name].runpath is not None}
+            if name in walked
+            else {"needed": [], "runpath": False}
+            for name in self._tree.library_names
+            if name in walked or not (self._tree.root / "lib" / name).is_symlink() or libraries.is_torch(name)
+        }
+
+    def _site_folders(self) -> dict[str, str]:
+        return {
+            path[4:]: contents.library_folder
+            for wheel in self._plan.wheels
+            if (contents := self._tree.manifest.get(wheel.filename)) and contents.library_folder
+            for path in contents.offered
+            if path.startswith("lib/lib")
+        }

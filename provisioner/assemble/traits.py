@@ -1,0 +1,32 @@
+"""How a build was compiled, read from its own files."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from provisioner.elf.reader import dynamic_strings, uses_cxx11_abi
+from provisioner.plan import Plan, release_numbers
+
+_CONFIG = "share/cmake/Torch/TorchConfig.cmake"
+
+
+def cxx11_abi(tree: Path, plan: Plan) -> bool:
+    c10 = tree / "lib/libc10.so"
+    if c10.exists() and (from_symbols := uses_cxx11_abi(dynamic_strings(c10))) is not None:
+        return from_symbols
+    stated = re.search(r"_GLIBCXX_USE_CXX11_ABI=(\d)", _text(tree / _CONFIG))
+    return stated[1] == "1" if stated and plan.platform.startswith("linux") else True
+
+
+def cxx_standard(tree: Path, plan: Plan) -> int:
+    """The newest that CMake's file states or a header insists on. Recent releases do only the latter."""
+    stated = re.findall(r"CXX_STANDARD (\d\d)", _text(tree / _CONFIG))
+    for header in ("include/ATen/ATen.h", "include/torch/csrc/api/include/torch/all.h"):
+        stated += re.findall(r"__cplusplus < 20(\d\d)\d\dL\s+#\s*error", _text(tree / header))
+    release = release_numbers(plan.version)
+    return max(map(int, stated), default=14 if release < (2, 1) else 17 if release < (2, 13) else 20)
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""

@@ -1,0 +1,117 @@
+"""Fetch the NVIDIA wheels that the libraries ask for, in passes, until nothing is missing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from provisioner import libraries, limits
+from provisioner.assemble.supplier import Delivery, collect
+from provisioner.assemble.tree import StagedTree
+from provisioner.elf.closure import Closure
+from provisioner.errors import ProvisionError, Unavailable
+from provisioner.plan import Artifact, Plan
+
+Needs = dict[str, list[str]]  # a library's name, and who needs it
+Order = Callable[[Artifact, list[str]], Future[Delivery]]
+
+
+class Walk:
+    def __init__(self, plan: Plan, tree: StagedTree, order: Order) -> None:
+        """`order` starts the delivery of an archive for the sake of the libraries named."""
+        self._plan, self._tree, self._order = plan, tree, order
+        self.closure = Closure(tree.root / "lib", plan.platform)
+        self._wheels = {libraries.component_of_project(wheel.name): wheel for wheel in plan.wheels}
+        self._tried: set[tuple[Artifact, str]] = set()
+
+    def add(self, delivery: Delivery) -> None:
+        self.closure.scan(delivery.artifact.filename, self._tree.add(delivery))
+
+    def run(self) -> None:
+        self._drop_python_libraries()
+        self._take_from_libtorch()
+        parts = {} if self._plan.cut_from else self.closure.missing_parts()
+        for number in range(1, limits.PASSES + 2):
+            needs = self.closure.missing() | (parts if number == 1 else {})
+            suppliers = self._suppliers(needs)
+            if not suppliers:
+                return
+            if number > limits.PASSES:
+                break
+            for delivery in collect(self._order(wheel, names) for wheel, names in suppliers.items()):
+                self.add(delivery)
+                needers = sorted({needer for name in suppliers[delivery.artifact] for needer in needs[name]})
+                entry = self._tree.artifacts[delivery.artifact.filename]
+                entry.setdefault("pass", number)
+                entry.setdefault("needed_by", needers)
+        raise ProvisionError(
+            f"Libraries are still missing after the limit of {limits.PASSES} passes: {', '.join(needs)}.",
+            "Check that the index serves NVIDIA's own wheels.",
+        )
+
+    def _drop_python_libraries(self) -> None:
+        for name in self.closure.missing().get("libtorch_python.so", ()):
+            self._tree.remove(f"lib/{name}")
+            del self.closure.libraries[name]
+
+    def _take_from_libtorch(self) -> None:
+        """A cpu cut starts with libtorch_cpu.so alone, and gets its siblings as they are asked for."""
+        torch = self._plan.torch
+        offered = set(self._tree.manifest[torch.filename].skipped)
+        while names := [name for name in self.closure.missing() if f"lib/{name}" in offered]:
+            offered -= {f"lib/{name}" for name in names}
+            self.add(self._order(torch, names).result())
+
+    def _suppliers(self, needs: Needs) -> dict[Artifact, list[str]]:
+        suppliers: dict[Artifact, list[str]] = {}
+        for name, needers in sorted(needs.items()):
+            is_optional = all(map(libraries.is_plugin, needers))
+            wheels = [
+                wheel for wheel in self._candidates(name, is_optional) if (wheel, name) not in self._tried
+            ]
+            if not wheels and not is_optional:
+                raise self._unmet(name, needers)
+            for wheel in wheels:
+                self._tried.add((wheel, name))
+                suppliers.setdefault(wheel, []).append(name)
+        return suppliers
+
+    def _candidates(self, name: str, is_optional: bool) -> list[Artifact]:
+        if component := libraries.component_of_library(name):
+            return [self._wheels[component]] if component in self._wheels else []
+        # A library that is newer than our table can only be in a pinned wheel that is too.
+        return [
+            wheel
+            for component, wheel in self._wheels.items()
+            if component not in libraries.COMPONENTS
+            and wheel.name not in self._plan.unpinned
+            and not is_optional
+        ]
+
+    def _unmet(self, name: str, needers: list[str]) -> Unavailable:
+        plan, component = self._plan, libraries.component_of_library(name)
+        problem = f"{', '.join(needers)} needs {name}"
+        if component in self._wheels:
+            wheel = self._wheels[component].filename
+            return Unavailable(f"{problem}, which the pinned {wheel} does not have.", _TRY_ANOTHER)
+        if component and plan.unavailable:
+            return unavailable_pins(plan, problem)
+        if component and not plan.wheels and not plan.torch.is_wheel:
+            return Unavailable(
+                f"{problem}. A zip takes its NVIDIA versions from the torch wheel of the same build, "
+                f"and no source in reach has that wheel for {plan}.",
+                "Make the wheel reachable with --pytorch-url, --index-url or --find-links.",
+            )
+        return Unavailable(
+            f"{problem}, which is not in the archive or in any wheel that it pins.", _TRY_ANOTHER
+        )
+
+
+def unavailable_pins(plan: Plan, problem: str) -> Unavailable:
+    return Unavailable(
+        f"{problem}, but no source has these pins of torch's: {', '.join(plan.unavailable)}.",
+        "Name an index or a folder that has them with --index-url or --find-links, and add --upgrade.",
+    )
+
+
+_TRY_ANOTHER = "Try another --source or version. A copy elsewhere on this machine is never used."

@@ -1,0 +1,141 @@
+"""`provision emit` and `provision exec`."""
+
+from __future__ import annotations
+
+import os
+import signal
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from provisioner import flow
+from provisioner.cli.options import SELECTION, settings_options, upgrade_option, with_version
+from provisioner.cli.terminal import output, output_json, terminal
+from provisioner.emit import formats
+from provisioner.emit.flags import BuildFlags, build_flags, refuse_to_link_stubs
+from provisioner.report import Reporter
+from provisioner.settings.model import Settings, load_settings
+from provisioner.store.cache import Cache, in_use
+from provisioner.urls import shown
+
+_TEXT_FORMATS = {
+    "cflags": formats.cflags,
+    "ldflags": formats.ldflags,
+    "pkg-config": formats.pkg_config,
+    "cargo": formats.cargo,
+    "cabal": formats.cabal,
+    "auditwheel": formats.auditwheel,
+}
+_FORMATS = ("cflags", "ldflags", "env", "cmake", "pkg-config", "cargo", "cabal", "auditwheel", "json")
+
+
+@click.command("emit")
+@click.argument("format_name", metavar="FORMAT", type=click.Choice(_FORMATS, case_sensitive=False))
+@click.argument("version", required=False)
+@click.option(
+    "--shell", type=click.Choice(("sh", "fish")), default="sh", help="The syntax for env. Default: sh."
+)
+@settings_options(SELECTION)
+@upgrade_option
+def emit_command(format_name: str, version: str | None, shell: str, **given: Any) -> None:
+    """Print what a build system needs, provisioning first if need be.
+
+    FORMAT is cflags, ldflags, env, cmake, pkg-config, cargo, cabal, auditwheel or json.
+
+    \b
+    Examples:
+      c++ main.cpp $(provision emit cflags) $(provision emit ldflags)
+      eval "$(provision emit env --flavour cu128)"
+      provision emit cabal > cabal.project.local
+    """
+    settings = load_settings(with_version(given, version))
+    if format_name in ("ldflags", "cargo", "cabal"):
+        refuse_to_link_stubs(settings.profile)
+    if format_name == "auditwheel" and settings.origin("profile") == "default":
+        settings = load_settings({**with_version(given, version), "profile": "build"})  # Names are enough.
+    with terminal() as reporter:
+        outcome, flags = _provision(settings, reporter)
+        if format_name in _TEXT_FORMATS:
+            output(_TEXT_FORMATS[format_name](flags))
+        elif format_name == "json":
+            output_json(_as_json(outcome, flags))
+        elif format_name == "cmake":
+            from provisioner.emit import cmake, hooks
+
+            output(cmake.preload_file(flags, hooks.hook_tree(flags, Cache(settings.cache_dir), reporter)))
+        else:
+            from provisioner.emit.environment import shell_script
+
+            output(shell_script(_variables(settings, flags, reporter, printed=True), shell))
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@settings_options(SELECTION)
+@upgrade_option
+def exec_command(command: tuple[str, ...], **given: Any) -> None:
+    """Run a command with the build environment set.
+
+    \b
+    Examples:
+      provision exec -- cmake -B build
+      provision exec --flavour cu128 --nvcc -- cargo build
+    """
+    from provisioner.emit.environment import applied
+
+    settings = load_settings(given)
+    with terminal() as reporter, ExitStack() as locks:
+        _, flags = _provision(settings, reporter)
+        for tree in filter(None, (flags.prefix, flags.cuda_home)):
+            os.set_inheritable(locks.enter_context(in_use(tree)), True)
+        environment = applied(_variables(settings, flags, reporter, printed=False))
+        reporter.close()
+        # The command takes over this process, so signals and the exit status are its own.
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        try:
+            os.execvpe(command[0], command, environment)
+        except (OSError, ValueError) as error:
+            failure = click.ClickException(
+                f"{command[0]!r} cannot be run: {getattr(error, 'strerror', error)}."
+            )
+            failure.exit_code = 127 if isinstance(error, FileNotFoundError) else 126  # As in a shell.
+            raise failure from None
+
+
+def _provision(settings: Settings, reporter: Reporter) -> tuple[flow.Outcome, BuildFlags]:
+    outcome = flow.obtain(settings, reporter)
+    if not outcome.was_cached:
+        from provisioner.cli.summary import outcome_lines
+
+        reporter.note("\n".join(outcome_lines(outcome)))
+    return outcome, build_flags(outcome.path, outcome.facts, outcome.cuda_home)
+
+
+def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, printed: bool) -> dict[str, str]:
+    from provisioner.emit.environment import build_variables, flags_as_variables
+    from provisioner.emit.hooks import hook_tree
+
+    passed_on = flags_as_variables(settings)
+    if printed:  # Output never holds a credential.
+        passed_on = {
+            name: value
+            for name, value in passed_on.items()
+            if all(not word.startswith("http") or shown(word) == word for word in value.split())
+        }
+    return passed_on | build_variables(flags, hook_tree(flags, Cache(settings.cache_dir), reporter))
+
+
+def _as_json(outcome: flow.Outcome, flags: BuildFlags) -> dict[str, Any]:
+    from provisioner.cli.summary import outcome_json
+
+    return outcome_json(outcome) | {
+        "include_dirs": flags.include_dirs,
+        "defines": flags.defines,
+        "library_dirs": [flags.library_dir],
+        "libraries": [*flags.torch_libraries, *flags.cuda_libraries],
+        "rpaths": [flags.library_dir] if flags.can_run else [],
+        "cflags": flags.compile_args(),
+        "ldflags": flags.link_args() if flags.can_run else None,
+    }

@@ -1,0 +1,43 @@
+"""`provision libtorch`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from provisioner import flow
+from provisioner.cli import summary
+from provisioner.cli.options import SELECTION, json_option, settings_options, upgrade_option, with_version
+from provisioner.cli.terminal import output, output_json, show, terminal
+from provisioner.settings.model import load_settings
+
+
+@click.command("libtorch")
+@click.argument("version", required=False)
+@settings_options(SELECTION)
+@upgrade_option
+@click.option("--dry-run", is_flag=True, help="Show the plan, its size and the reasons; unpack nothing.")
+@json_option
+def libtorch_command(version: str | None, dry_run: bool, as_json: bool, **given: Any) -> None:
+    """Make a libtorch prefix, and print its path.
+
+    \b
+    Examples:
+      provision libtorch
+      provision libtorch 2.9.1 --flavour cu128
+      provision libtorch '>=2.8,<2.10' --flavour cpu --dry-run
+    """
+    settings = load_settings(with_version(given, version))
+    with terminal() as reporter:
+        if dry_run:
+            choice = flow.choose(settings, reporter)
+        else:
+            outcome = flow.obtain(settings, reporter)
+            reporter.note("\n".join(summary.outcome_lines(outcome)))
+    if as_json:
+        output_json(summary.plan_json(choice, settings) if dry_run else summary.outcome_json(outcome))
+    elif dry_run:
+        show(*summary.plan_lines(choice, settings))
+    else:
+        output(outcome.path)

@@ -1,0 +1,83 @@
+"""The options that commands share, made from the settings' own table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+
+from provisioner.errors import UsageError
+from provisioner.plan import PLATFORMS, PROFILES
+from provisioner.settings import values
+from provisioner.settings.model import OPTIONS
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+SOURCES = ("source", "index_url", "find_links", "pytorch_url", "conda_url", "cache_dir", "offline", "timeout")
+SELECTION = ("torch", "flavour", "profile", "nvcc", "platform", "archive", *SOURCES, "locked")
+AXES = ("torch", "flavour", "platform", "profile")
+_COMPLETIONS = {
+    "flavour": ("auto", "cpu", *values.KNOWN_FLAVOURS),
+    "profile": PROFILES,
+    "platform": PLATFORMS,
+    "source": ("auto", "index", "pytorch", "zip"),
+    "runtime": ("torch", "cache"),
+}
+
+
+def settings_options(names: Iterable[str], *, repeated: Iterable[str] = ()) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        command = click.option("-v", "--verbose", is_flag=True, callback=_keep, expose_value=False, is_eager=True,
+                               help="Show every request, and a traceback for an error.")(command)  # fmt: skip
+        command = click.option("-q", "--quiet", is_flag=True, callback=_keep, expose_value=False,
+                               help="Show only warnings and errors.")(command)  # fmt: skip
+        for name in reversed(list(names)):
+            command = _option(name, name in repeated)(command)
+        return command
+
+    return decorate
+
+
+def upgrade_option(command: F) -> F:
+    return click.option("--upgrade", is_flag=True, help="Look for newer, although the cache satisfies.")(
+        command
+    )
+
+
+def json_option(command: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")(command)
+
+
+def with_version(given: dict[str, Any], version: str | None) -> dict[str, Any]:
+    """Fold a VERSION argument into the options."""
+    if version and given["torch"] and version != given["torch"]:
+        raise UsageError(
+            f"The version is given twice, as {version} and as --torch {given['torch']}.", "Drop one."
+        )
+    return {**given, "torch": version or given["torch"]}
+
+
+def _option(name: str, repeated: bool) -> Callable[[F], F]:
+    option = OPTIONS[name]
+    text = f"{option.help}{' May repeat.' if repeated else ''} [env: {option.variable}]"
+    if option.parse is values.boolean:
+        return click.option(f"--{option.key}/--no-{option.key}", name, default=None, help=text)
+    spellings = ("--flavour", "--flavor") if name == "flavour" else (f"--{option.key}",)
+
+    def complete(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+        return [word for word in _COMPLETIONS.get(name, ()) if word.startswith(typed)]
+
+    return click.option(
+        *spellings,
+        name,
+        metavar=option.metavar,
+        help=text,
+        multiple=repeated or name == "find_links",
+        type=click.Path(readable=False) if "PATH" in option.metavar else None,
+        shell_complete=None if "PATH" in option.metavar else complete,
+    )
+
+
+def _keep(context: click.Context, parameter: click.Parameter, value: bool) -> None:
+    context.meta[parameter.name or ""] = value

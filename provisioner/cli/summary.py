@@ -1,0 +1,123 @@
+"""Say what was provisioned, or would be: in lines for people and as JSON."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from provisioner.cli.terminal import table
+from provisioner.emit.flags import build_flags
+from provisioner.flow import Outcome
+from provisioner.libraries import component_of_project
+from provisioner.plan import Artifact, Plan
+from provisioner.report import human_size
+from provisioner.resolve.want import Choice
+from provisioner.settings.model import Settings
+from provisioner.store.cache import Cache
+
+
+def outcome_lines(outcome: Outcome) -> list[str]:
+    lines = _heading(outcome.choice, outcome.facts.profile)
+    if outcome.was_cached:
+        return [*lines, "Already in the cache"]
+    torch, *wheels = outcome.facts.artifacts
+    rows = []
+    for wheel in sorted((wheel for wheel in wheels if wheel["pass"]), key=lambda wheel: wheel["pass"]):
+        needers = ", ".join(wheel["needed_by"][:3]) + (", ..." if len(wheel["needed_by"]) > 3 else "")
+        rows.append((f"pass {wheel['pass']:<3}", f"{wheel['name']} {wheel['version']}", f"for {needers}"))
+    lines += [f"  libtorch  {torch['filename']}", *(f"  {line}" for line in table(rows))]
+    if headers := [component_of_project(wheel["name"]) for wheel in wheels if not wheel["pass"]]:
+        lines.append(f"  headers   {', '.join(headers)}")
+    if outcome.cuda_home:
+        lines.append(f"  nvcc      {outcome.cuda_home}")
+    return [*lines, f"Downloaded {human_size(outcome.downloaded_bytes)}"]
+
+
+def outcome_json(outcome: Outcome) -> dict[str, Any]:
+    flags = build_flags(outcome.path, outcome.facts, outcome.cuda_home)
+    used = (*outcome.facts.artifacts, *(outcome.compiler.artifacts if outcome.compiler else ()))
+    artifacts: dict[str, dict[str, Any]] = {}
+    for entry in used:
+        artifacts.setdefault(entry["filename"], {key: entry[key] for key in entry if key != "record_sha256"})
+    for entry in list(artifacts.values())[1:]:
+        entry.setdefault("pass", None)
+        entry.setdefault("needed_by", [])
+    return _common(outcome.choice, flags.prefix, flags.profile) | {
+        "cxx11_abi": flags.cxx11_abi,
+        "cxx_standard": flags.cxx_standard,
+        "cuda_home": flags.cuda_home,
+        "downloaded_bytes": outcome.downloaded_bytes,
+        "artifacts": list(artifacts.values()),
+    }
+
+
+def plan_lines(choice: Choice, settings: Settings) -> list[str]:
+    plan = choice.plan
+    planned = _planned(plan, settings)
+    rows = [
+        (file.filename, human_size(file.size) if file.size else "?", use) for file, use in planned.items()
+    ]
+    lines = [*_heading(choice, settings.profile), *(f"  {line}" for line in table(rows))]
+    lines += [f"  No source has {pin}" for pin in plan.unavailable]
+    whole = [file for file, use in planned.items() if not use.startswith("in part")]
+    total = human_size(sum(file.size or 0 for file in whole))
+    if not all(file.size for file in whole):
+        total += ", and files whose size their index does not give,"
+    prefix = _prefix(plan, settings)
+    if prefix and prefix.exists():
+        lines.append(f"Already in the cache as {prefix}")
+    elif whole:
+        lines.append(f"Would download up to {total} in whole archives, less what other prefixes have")
+    else:
+        lines.append("Would download only parts of these archives")
+    return lines
+
+
+def plan_json(choice: Choice, settings: Settings) -> dict[str, Any]:
+    files = [
+        {key: getattr(file, key) for key in ("name", "version", "filename", "sha256", "size")}
+        | ({} if file == choice.plan.torch else {"pass": None, "needed_by": []})
+        for file in _planned(choice.plan, settings)
+    ]
+    unknown = {"cxx11_abi": None, "cxx_standard": None, "cuda_home": None, "downloaded_bytes": 0}
+    return _common(choice, _prefix(choice.plan, settings), settings.profile) | unknown | {"artifacts": files}
+
+
+def _planned(plan: Plan, settings: Settings) -> dict[Artifact, str]:
+    in_part = (settings.profile == "build" and plan.platform.startswith("linux")) or plan.cut_from
+    planned = {plan.torch: "in part" if in_part and plan.torch.is_wheel and plan.torch.sha256 else "whole"}
+    for wheel in plan.wheels:
+        if plan.is_cuda and (in_part or wheel.name in plan.unpinned):
+            planned[wheel] = "in part, for its headers"
+        elif plan.is_cuda:
+            planned[wheel] = "whole, if a library needs it"
+        elif settings.profile == "full":
+            planned[wheel] = "in part, if a library needs it"
+    return planned | dict.fromkeys(plan.compiler if settings.nvcc else (), "whole, for nvcc")
+
+
+def _prefix(plan: Plan, settings: Settings) -> Path | None:
+    """Unknown until a file without a published digest has been downloaded."""
+    return Cache(settings.cache_dir).prefix(plan, settings.profile) if plan.torch.sha256 else None
+
+
+def _heading(choice: Choice, profile: str) -> list[str]:
+    plan = choice.plan
+    cut = f", cut from the {plan.cut_from} build" if plan.cut_from else ""
+    return [
+        f"torch {plan}, {profile} profile{cut}, from {choice.source}",
+        *(f"  {reason}" for reason in choice.reasons),
+    ]
+
+
+def _common(choice: Choice, prefix: Path | None, profile: str) -> dict[str, Any]:
+    plan = choice.plan
+    return {
+        "prefix": prefix,
+        "version": plan.version,
+        "flavour": plan.flavour,
+        "platform": plan.platform,
+        "profile": profile,
+        "cut_from": plan.cut_from,
+        "reasons": list(choice.reasons),
+    }

@@ -1,0 +1,142 @@
+"""glibc's search rules: which file the loader takes for each name, and why."""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from provisioner.elf.reader import Elf, read_elf
+from provisioner.errors import IntegrityError
+
+_TRIPLETS = {"EM_X86_64": "x86_64-linux-gnu", "EM_AARCH64": "aarch64-linux-gnu"}
+
+
+@dataclass(eq=False)
+class Node:
+    """One file in the process, or a name that was not found. `parent` asked for it first."""
+
+    name: str
+    path: Path | None = None
+    elf: Elf | None = None
+    rule: str = "not found"
+    parent: Node | None = None
+    opened: bool = False  # with dlopen, by the parent
+    children: list[Node] = field(default_factory=list)
+
+    @property
+    def ancestry(self) -> Iterator[Node]:
+        node: Node | None = self
+        while node:
+            yield node
+            node = node.parent
+
+
+class Process:
+    """What the loader would map for one program or extension. Nothing is run."""
+
+    def __init__(self, root: Path, library_path: str = "") -> None:
+        elf = read_elf(root)
+        # For a program, $ORIGIN is the folder of the real file; for a library, that of the name used.
+        self.root = Node(root.name, root.resolve() if elf.interpreter else root.absolute(), elf, "given")
+        self.nodes = [self.root]
+        self._machine = elf.machine
+        self._library_path = re.split("[:;]", library_path) if library_path else []
+        self._by_name = {elf.soname: self.root} if elf.soname else {}
+        self._by_file = {_identity(root): self.root}
+        self._load_needs(0)
+
+    def dlopen(self, opener: Node, name: str) -> Node:
+        first_new = len(self.nodes)
+        node = self._load(opener, name)
+        node.opened = node.opened or len(self.nodes) > first_new
+        self._load_needs(first_new)
+        return node
+
+    def search(self, requester: Node, name: str) -> Iterator[tuple[Path, Elf, str]]:
+        """Every file that could serve, in the loader's order, with the rule that leads to it."""
+        for path, rule in self._candidates(requester, name):
+            try:
+                if path.is_file() and (elf := read_elf(path)).machine == self._machine:
+                    yield path, elf, rule
+            except (IntegrityError, PermissionError):
+                continue
+
+    def _load_needs(self, position: int) -> None:
+        while position < len(self.nodes):  # Breadth first: the list grows as it is walked.
+            node = self.nodes[position]
+            for name in node.elf.needed if node.elf else ():
+                self._load(node, name)
+            position += 1
+
+    def _load(self, requester: Node, name: str) -> Node:
+        if name in self._by_name:
+            return self._by_name[name]
+        node = Node(name, parent=requester)
+        if found := next(self.search(requester, name), None):
+            node.path, node.elf, node.rule = found
+            if (known := self._by_file.setdefault(_identity(node.path), node)) is not node:
+                return self._by_name.setdefault(name, known)
+            if node.elf.soname:
+                self._by_name.setdefault(node.elf.soname, node)
+        self._by_name.setdefault(name, node)
+        self.nodes.append(node)
+        requester.children.append(node)
+        return node
+
+    def _candidates(self, requester: Node, name: str) -> Iterator[tuple[Path, str]]:
+        assert requester.elf and self.root.elf
+        if "/" in name:
+            yield self._expand(name, requester), "path"
+            return
+        if (interpreter := self.root.elf.interpreter) and os.path.basename(interpreter) == name:
+            yield Path(interpreter), "interpreter"
+        if requester.elf.runpath is None:
+            for holder in requester.ancestry:
+                for folder in holder.elf.rpath if holder.elf and holder.elf.runpath is None else ():
+                    yield self._expand(folder, holder) / name, f"RPATH of {holder.name}"
+        for folder in self._library_path:
+            yield self._expand(folder, self.root) / name, "LD_LIBRARY_PATH"
+        for folder in requester.elf.runpath or ():
+            yield self._expand(folder, requester) / name, f"RUNPATH of {requester.name}"
+        for path in self._system_cache.get(name, ()):
+            yield Path(path), "ld.so.cache"
+        triplet = _TRIPLETS.get(self._machine, "")
+        for folder in (f"/lib/{triplet}", f"/usr/lib/{triplet}", "/lib64", "/usr/lib64", "/lib", "/usr/lib"):
+            yield Path(folder, name), "default folder"
+
+    def _expand(self, folder: str, holder: Node) -> Path:
+        assert holder.path
+        multiarch = f"lib/{_TRIPLETS.get(self._machine, '')}"
+        tokens = {
+            "ORIGIN": str(holder.path.parent),
+            "LIB": multiarch if os.path.isdir(f"/usr/{multiarch}") else "lib64",
+            "PLATFORM": os.uname().machine,
+        }
+        token = r"\$(?:(ORIGIN|LIB|PLATFORM)(?![A-Za-z0-9_])|\{(ORIGIN|LIB|PLATFORM)\})"
+        # An empty entry means the working directory.
+        return Path(re.sub(token, lambda found: tokens[found[1] or found[2]], folder)).absolute()
+
+    @cached_property
+    def _system_cache(self) -> dict[str, list[str]]:
+        try:
+            data = Path("/etc/ld.so.cache").read_bytes()
+            data = data[data.index(b"glibc-ld.so.cache1.1") :]
+        except (OSError, ValueError):
+            return {}
+        (count,) = struct.unpack_from("<I", data, 20)
+        paths: dict[str, list[str]] = {}
+        for _, key, value, _, hardware in struct.iter_unpack("<iIIIQ", data[48 : 48 + 24 * count]):
+            if not hardware:
+                name, path = (os.fsdecode(data[at : data.index(b"\0", at)]) for at in (key, value))
+                paths.setdefault(name, []).append(path)
+        return paths
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

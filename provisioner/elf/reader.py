@@ -1,0 +1,120 @@
+"""Read what the loader reads of an ELF file, without running it."""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from elftools.common.exceptions import ELFError
+from elftools.construct.core import ConstructError
+from elftools.elf.elffile import ELFFile
+
+from provisioner.errors import IntegrityError
+
+MACHINES = {"linux-x86_64": "EM_X86_64", "linux-aarch64": "EM_AARCH64"}
+# What pyelftools raises for a damaged file depends on where the damage is.
+_MALFORMED = (ELFError, ConstructError, struct.error, ValueError, OverflowError, KeyError, AssertionError)
+
+
+@dataclass(frozen=True)
+class Elf:
+    machine: str
+    soname: str | None = None
+    needed: tuple[str, ...] = ()
+    rpath: tuple[str, ...] = ()
+    runpath: tuple[str, ...] | None = None
+    interpreter: str | None = None
+    # Where the dynamic string table lies in the file: offset and size.
+    strings: tuple[int, int] = (0, 0)
+
+
+def read_elf(path: Path) -> Elf:
+    with open(path, "rb") as stream:
+        try:
+            return _read(ELFFile(stream), os.fstat(stream.fileno()).st_size)
+        except _MALFORMED as error:
+            raise IntegrityError(
+                f"{path.name} is not a valid ELF file: {error}.", "Get it again from where it came."
+            ) from error
+
+
+def _read(file: ELFFile, size: int) -> Elf:
+    # Program headers only, as for the loader: sections may be stripped, and are slow to walk.
+    header, structs, stream = file.header, file.structs, file.stream
+    segments = []
+    for number in range(header["e_phnum"]):
+        stream.seek(min(header["e_phoff"] + number * header["e_phentsize"], size))
+        segment = structs.Elf_Phdr.parse_stream(stream)
+        if segment["p_type"] in ("PT_LOAD", "PT_DYNAMIC", "PT_INTERP"):
+            if segment["p_filesz"] and segment["p_offset"] + segment["p_filesz"] > size:
+                raise ValueError("it is cut short")
+            segments.append(segment)
+
+    def text_at(offset: int) -> str:
+        stream.seek(min(offset, size))
+        text, end, _ = stream.read(65536).partition(b"\0")
+        if not end:
+            raise ValueError("a name lies outside the file")
+        return os.fsdecode(text)
+
+    tags: dict[str, list[int]] = {}
+    interpreter = None
+    for segment in segments:
+        if segment["p_type"] == "PT_INTERP":
+            interpreter = text_at(segment["p_offset"])
+        elif segment["p_type"] == "PT_DYNAMIC":
+            stream.seek(min(segment["p_offset"], size))
+            for _ in range(min(segment["p_filesz"] // structs.Elf_Dyn.sizeof(), 4096)):
+                entry = structs.Elf_Dyn.parse_stream(stream)
+                if entry["d_tag"] == "DT_NULL":
+                    break
+                tags.setdefault(entry["d_tag"], []).append(entry["d_val"])
+    machine = str(header["e_machine"])
+    if not tags:
+        return Elf(machine)
+
+    address = tags["DT_STRTAB"][0]
+    (table,) = (
+        address - segment["p_vaddr"] + segment["p_offset"]
+        for segment in segments
+        if segment["p_type"] == "PT_LOAD" and 0 <= address - segment["p_vaddr"] < segment["p_filesz"]
+    )
+
+    def texts(tag: str) -> list[str]:
+        return [text_at(table + offset) for offset in tags.get(tag, ())]
+
+    def folders(tag: str) -> tuple[str, ...]:
+        return tuple(folder for text in texts(tag) if text for folder in text.split(":"))
+
+    return Elf(
+        machine,
+        next(iter(texts("DT_SONAME")), None),
+        tuple(texts("DT_NEEDED")),
+        folders("DT_RPATH"),
+        folders("DT_RUNPATH") if "DT_RUNPATH" in tags else None,
+        interpreter,
+        (table, min(tags["DT_STRSZ"][0], size - table)),
+    )
+
+
+def dynamic_strings(path: Path) -> bytes:
+    """The names of all symbols and symbol versions that the file defines or uses, each ended by NUL."""
+    offset, size = read_elf(path).strings
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def uses_cxx11_abi(strings: bytes) -> bool | None:
+    """Which std::string these symbols have; None if none of them has one."""
+    if b"St7__cxx1112basic_string" in strings or b"B5cxx11" in strings:
+        return True
+    return False if re.search(rb"_ZNK?Ss|RKSs", strings) else None
+
+
+def glibc_needed(strings: bytes) -> tuple[int, ...]:
+    versions = re.findall(rb"\0GLIBC_(\d+(?:\.\d+)+)(?=\0)", strings)
+    return max((tuple(map(int, version.split(b"."))) for version in versions), default=())

@@ -1,0 +1,1 @@
+"""BuildFlags, and its renderings for each build system."""

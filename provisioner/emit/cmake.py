@@ -1,0 +1,57 @@
+"""Our own TorchConfig.cmake. Upstream's wants nvcc for pure C++, and takes any toolkit that it finds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from provisioner.emit import quoting
+from provisioner.emit.flags import BuildFlags
+
+
+def package_files(flags: BuildFlags) -> dict[str, str]:
+    rpath = flags.rpath_args([str(flags.library_dir)]) if flags.can_run else []
+    kept = flags.keep_args(None if flags.can_run else flags.torch_libraries)
+    facts = {
+        "TORCH_INSTALL_PREFIX": [flags.prefix],
+        "TORCH_INCLUDE_DIRS": flags.include_dirs,
+        "TORCH_CXX_FLAGS": [f"-D{define}" for define in flags.defines],
+        "_torch_defines": flags.defines,
+        "_torch_standard": [flags.cxx_standard],
+        "_torch_libraries": flags.torch_libraries,
+        "_torch_cuda_libraries": flags.cuda_libraries,
+        "_torch_link_options": [f"-L{flags.library_dir}", *_as_groups(rpath), *kept],
+        "_torch_suffix": [".dylib" if flags.is_macos else ".so"],
+    }
+    version = {"PACKAGE_VERSION": [flags.plan.version]}
+    return {
+        "share/cmake/Torch/TorchConfig.cmake": _settings(facts) + _template("TorchConfig"),
+        "share/cmake/Torch/TorchConfigVersion.cmake": _settings(version) + _template("TorchConfigVersion"),
+    }
+
+
+def preload_file(flags: BuildFlags, hooks: Path) -> str:
+    """For `cmake -C`, `--toolchain` or include()."""
+    entries = {"Torch_DIR": ("PATH", hooks / "share/cmake/Torch")}
+    if flags.cuda_home:
+        entries["CMAKE_CUDA_COMPILER"] = "FILEPATH", flags.cuda_home / "bin/nvcc"
+        entries["CUDAToolkit_ROOT"] = "PATH", flags.cuda_home
+    lines = (
+        f'set({name} {quoting.cmake(path)} CACHE {kind} "" FORCE)' for name, (kind, path) in entries.items()
+    )
+    return "\n".join((f"# torch {flags.plan}, from `provision emit cmake`.", *lines))
+
+
+def _as_groups(args: list[str]) -> list[str]:
+    """CMake would drop a second -Xlinker as a duplicate, unless it is in a SHELL: group."""
+    if "-Xlinker" not in args:
+        return args
+    return ["SHELL:" + " ".join('"' + arg.replace('"', '"\'"\'"') + '"' for arg in args)]
+
+
+def _settings(values: dict[str, Iterable[object]]) -> str:
+    return "".join(f"set({' '.join((name, *map(quoting.cmake, items)))})\n" for name, items in values.items())
+
+
+def _template(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.cmake.in").read_text(encoding="utf-8")

@@ -1,0 +1,88 @@
+"""The formats of `provision emit` that are plain text."""
+
+from __future__ import annotations
+
+import re
+
+from provisioner import libraries
+from provisioner.emit import quoting
+from provisioner.emit.flags import BuildFlags, cannot_carry, refuse_to_link_stubs
+
+
+def cflags(flags: BuildFlags) -> str:
+    return quoting.sh_words(flags.compile_args())
+
+
+def ldflags(flags: BuildFlags) -> str:
+    return quoting.sh_words(flags.link_args())
+
+
+def pkg_config(flags: BuildFlags) -> str:
+    """Under the build profile it has no Libs, as there is nothing to run against."""
+    lines = [
+        f"prefix={quoting.pkg_config(str(flags.prefix))}",
+        "libdir=${prefix}/lib",
+        "includedir=${prefix}/include",
+        f"flavour={flags.plan.flavour}",
+        f"cxx_standard={flags.cxx_standard}",
+        "",
+        "Name: libtorch",
+        f"Description: PyTorch's C++ library, {flags.plan}",
+        f"Version: {flags.plan.version}",
+        f"Cflags: {' '.join(map(quoting.pkg_config, flags.compile_args()))}",
+    ]
+    if flags.can_run:
+        lines.append(f"Libs: {' '.join(map(quoting.pkg_config, flags.link_args()))}")
+    return "\n".join(lines)
+
+
+def cargo(flags: BuildFlags) -> str:
+    """Link arguments reach only the package that prints them, so the final binary's build.rs must too."""
+    refuse_to_link_stubs(flags.profile)
+    directives = [f"rustc-link-search=native={flags.library_dir}"]
+    directives += [f"rustc-link-lib=dylib={name}" for name in (*flags.torch_libraries, *flags.cuda_libraries)]
+    arguments = (*flags.rpath_args([str(flags.library_dir)]), *flags.keep_args())
+    directives += [f"rustc-link-arg={argument}" for argument in arguments]
+    directives += [
+        f"rerun-if-env-changed={name}" for name in ("LIBTORCH", "LIBTORCH_VERSION", "LIBTORCH_CUDA_VERSION")
+    ]
+    directives.append(f"rerun-if-changed={flags.prefix / '.ok'}")
+    return "\n".join(f"cargo:{quoting.one_line('Cargo', directive)}" for directive in directives)
+
+
+def cabal(flags: BuildFlags) -> str:
+    refuse_to_link_stubs(flags.profile)
+    linker = [*flags.rpath_args([str(flags.library_dir)]), *flags.keep_args()]
+    compiler = [argument for argument in flags.compile_args() if not argument.startswith("-I")]
+    options = [*(f"-optcxx{argument}" for argument in compiler), f"-optl-L{flags.library_dir}"]
+    options += [f"-optl{argument}" for argument in linker]
+    if re.search(r"[\x00-\x1f]", str(flags.prefix)):
+        raise cannot_carry("Cabal", flags.prefix, "it has a control character")
+    return "\n".join(
+        (
+            f"-- torch {flags.plan}, from `provision emit cabal`.",
+            "package *",
+            *(f"  extra-include-dirs: {quoting.haskell(str(folder))}" for folder in flags.include_dirs),
+            f"  extra-lib-dirs: {quoting.haskell(str(flags.library_dir))}",
+            "",
+            "package libtorch-ffi",
+            f"  flags: {'+' if flags.plan.is_cuda else '-'}cuda",
+            f"  ghc-options: {' '.join(map(quoting.haskell, options))}",
+            "",
+            "program-options",
+            f"  ghc-options: {' '.join(map(quoting.haskell, options))}",
+        )
+    )
+
+
+def auditwheel(flags: BuildFlags) -> str:
+    """What pip's torch and its NVIDIA wheels bring, and the driver's library."""
+    names = {"libtorch_python.so"}
+    for path in flags.library_dir.iterdir():
+        is_vendors = libraries.is_torch(path.name) or libraries.component_of_library(path.name)
+        is_link_name = path.is_symlink() and path.suffix == ".so" and not libraries.is_torch(path.name)
+        if is_vendors and not is_link_name and path.name.startswith("lib"):
+            names.add(path.name)
+    # A second OpenMP runtime in the wheel would run its own threads beside torch's.
+    names.update(("libgomp.so.1", "libcuda.so.1") if flags.plan.is_cuda else ("libgomp.so.1",))
+    return quoting.sh_words(word for name in sorted(names) for word in ("--exclude", name))

@@ -1,0 +1,49 @@
+"""Carry any text through each format as text."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable
+
+from provisioner.emit.flags import cannot_carry
+
+# Letters beyond ASCII need no quotes, and so still work in a bare $(provision emit cflags).
+_PLAIN = re.compile(r"[^\x00-\x7f]|[\w@%+=:,./-]")
+
+
+def sh(word: str) -> str:
+    return word if word and not _PLAIN.sub("", word) else shlex.quote(word)
+
+
+def sh_words(words: Iterable[str]) -> str:
+    return " ".join(map(sh, words))
+
+
+def fish(word: str) -> str:
+    return "'" + word.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+
+def cmake(text: object) -> str:
+    if found := re.search(r"[;\\\n]|\$<", str(text)):
+        raise cannot_carry(
+            "CMake", text, f"it reads {found[0]!r} as syntax in a path, even when that is escaped"
+        )
+    return '"' + re.sub(r'(["$])', r"\\\1", str(text)) + '"'
+
+
+def pkg_config(word: str) -> str:
+    if "${" in word:
+        raise cannot_carry("pkg-config", word, "it reads '${' as a variable, and has no escape for it")
+    return re.sub(r"""([\s"'\\#])""", r"\\\1", one_line("pkg-config", word))
+
+
+def haskell(word: str) -> str:
+    """A string literal, which is how Cabal takes an option with a space or a comma in it."""
+    return '"' + re.sub(r'(["\\])', r"\\\1", one_line("Cabal", word)) + '"'
+
+
+def one_line(format_name: str, text: str) -> str:
+    if re.search(r"[\n\r]", text):
+        raise cannot_carry(format_name, text, "a line break would end the value")
+    return text

@@ -1,0 +1,53 @@
+"""Failures that a user can act on."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class ProvisionError(Exception):
+    """A failure with its cause and, on the last line, the next step."""
+
+    def __init__(self, cause: str, next_step: str = "") -> None:
+        super().__init__(f"{cause}\n{next_step}" if next_step else cause)
+
+
+class UsageError(ProvisionError):
+    """A flag, variable or setting that cannot be understood."""
+
+
+class Unavailable(ProvisionError):
+    """Every source answered, and none has what was asked for."""
+
+
+class NetworkError(ProvisionError):
+    """A server gave no usable answer. It never means that a file does not exist."""
+
+
+class IntegrityError(ProvisionError):
+    """Bytes that are damaged, unsafe, or not the ones that were promised."""
+
+
+class Cancelled(Exception):
+    """Ends a worker thread because the run is ending for another reason."""
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            step = (
+                "Free some space (see `provision cache list`) or choose another --cache-dir, and run again."
+            )
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            step = "Check its permissions. For a cache that you cannot write to, choose another --cache-dir."
+        else:
+            step = "Check the path, and run again."
+        subject = f"{error.filename}: " if error.filename else ""
+        raise ProvisionError(f"{subject}{error.strerror or error}", step) from error

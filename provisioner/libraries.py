@@ -1,0 +1,103 @@
+"""What is known about shared libraries by name: whose they are, and what they open with dlopen."""
+
+from __future__ import annotations
+
+import re
+from fnmatch import fnmatchcase
+
+# In link order.
+TORCH = ("torch", "torch_cpu", "torch_cuda", "c10", "c10_cuda")
+DRIVER = frozenset({"cuda", "nvidia-ml"})
+SYSTEM = frozenset(
+    {"c", "m", "mvec", "dl", "rt", "pthread", "util", "resolv", "anl", "nsl", "stdc++", "gcc_s", "z"}
+)
+
+# A component is an NVIDIA project's name less "nvidia-" and "-cu12". A library's number says
+# nothing about the CUDA version, so only its stem is looked up here and torch's pins do the rest.
+COMPONENTS: dict[str, tuple[str, ...]] = {
+    "cublas": ("cublas", "cublasLt", "nvblas"),
+    "cuda-cupti": ("cupti", "nvperf_*", "checkpoint", "pcsamplingutil"),
+    "cuda-nvrtc": ("nvrtc", "nvrtc.alt", "nvrtc-builtins*"),
+    "cuda-runtime": ("cudart",),
+    "cudnn": ("cudnn", "cudnn_*"),
+    "cufft": ("cufft", "cufftw"),
+    "cufile": ("cufile", "cufile_rdma"),
+    "curand": ("curand",),
+    "cusolver": ("cusolver", "cusolverMg"),
+    "cusparse": ("cusparse",),
+    "cusparselt": ("cusparseLt",),
+    "nccl": ("nccl",),
+    "nvjitlink": ("nvJitLink",),
+    "nvshmem": ("nvshmem_*",),
+    "nvtx": ("nvToolsExt", "nvtx3interop"),
+}
+
+# Opener, the stems that it opens with dlopen, and what depends on them.
+OPENED: tuple[tuple[str, str, str], ...] = (
+    ("cudnn", "cudnn_*", "convolutions, RNNs and attention through cuDNN"),
+    ("cufft", "nvJitLink", "cuFFT plans that are compiled at run time"),
+    ("cufile", "cufile_rdma", "GPUDirect Storage over RDMA"),
+    ("cupti", "nvperf_*", "profiling with GPU counters"),
+    ("nvrtc", "nvrtc-builtins", "kernels that are compiled at run time"),
+    ("nvshmem_host", "nvshmem_[bt]*", "symmetric memory across GPUs"),
+    ("torch_cuda", "caffe2_nvrtc", "kernels that are compiled at run time"),
+    ("torch_cuda", "nvfuser_codegen", "TorchScript's CUDA fuser"),
+    ("torch_cuda", "torch_cuda_linalg", "torch.linalg on the GPU"),
+)
+
+# Optional parts that need MPI, UCX or RDMA libraries, which no wheel has.
+_PLUGINS = ("nvshmem_bootstrap_*", "nvshmem_transport_*", "cufile_rdma")
+_SHARED = re.compile(r"(?:lib)?(?P<stem>[^/]+?)(?:-[0-9a-f]{8})*(?:\.so(?:\.\d+)*|\.dylib)")
+
+
+def is_shared(filename: str) -> bool:
+    return _SHARED.fullmatch(filename) is not None
+
+
+def stem(filename: str) -> str:
+    """ "cudart" for libcudart.so.12 and for libcudart-c3a75b33.so.12."""
+    found = _SHARED.fullmatch(filename)
+    return found["stem"] if found else filename
+
+
+def unhashed(filename: str) -> str:
+    return re.sub(r"(-[0-9a-f]{8})+(?=\.so)", "", filename)
+
+
+def is_system(filename: str) -> bool:
+    return stem(filename) in SYSTEM or filename.startswith("ld-linux")
+
+
+def is_driver(filename: str) -> bool:
+    return stem(filename) in DRIVER
+
+
+def is_plugin(filename: str) -> bool:
+    return any(fnmatchcase(stem(filename), pattern) for pattern in _PLUGINS)
+
+
+def is_torch(filename: str) -> bool:
+    return stem(filename) in (*TORCH, "torch_python", "torch_cuda_linalg", "torch_nvshmem", "caffe2_nvrtc")
+
+
+def component_of_library(filename: str) -> str | None:
+    name = stem(filename)
+    for component, patterns in COMPONENTS.items():
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            return component
+    return None
+
+
+def component_of_project(project: str) -> str:
+    return re.sub(r"^nvidia-|-cu\d+$", "", project)
+
+
+def opened_by(opener: str, filenames: list[str]) -> dict[str, str]:
+    """Those of `filenames` that `opener` may open with dlopen, each with what depends on it."""
+    return {
+        filename: purpose
+        for owner, pattern, purpose in OPENED
+        if owner == stem(opener)
+        for filename in filenames
+        if fnmatchcase(stem(filename), pattern)
+    }

@@ -1,0 +1,12 @@
+"""Bounds on what a server or an archive can make us do. docs/guarantees.md sets them beside real sizes."""
+
+PAGE_BYTES = 16_000_000
+PAGE_TAGS = 200_000
+METADATA_BYTES = 16_000_000
+DIRECTORY_BYTES = 48_000_000
+MEMBERS = 200_000
+ARCHIVE_BYTES = 32_000_000_000
+UNPACKED_BYTES = 64_000_000_000
+PASSES = 10
+REDIRECTS = 10
+RETRY_AFTER_SECONDS = 120

@@ -1,0 +1,57 @@
+"""How the library tells its caller what is going on."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+
+class Reporter:
+    """Says nothing. Any thread may call it."""
+
+    def note(self, message: str) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        pass
+
+    def detail(self, message: str) -> None:
+        """Something that only `-v` shows."""
+
+    def expect(self, filename: str, size: int) -> None:
+        """`size` more bytes of this file are about to be downloaded."""
+
+    def advance(self, filename: str, size: int) -> None:
+        pass
+
+
+class LineReporter(Reporter):
+    """Hands each message to a callable as one plain line."""
+
+    def __init__(self, write: Callable[[str], object]) -> None:
+        self._write = write
+        self._warned: set[str] = set()
+
+    def note(self, message: str) -> None:
+        self._write(printable(message))
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._write(printable(f"warning: {message}"))
+
+    def expect(self, filename: str, size: int) -> None:
+        if size >= 20_000_000:
+            self.note(f"Downloading {filename} ({human_size(size)})")
+
+
+def printable(text: str) -> str:
+    """Disarm terminal escapes, since names and reasons can come from a server or an archive."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def human_size(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"

@@ -1,0 +1,83 @@
+"""Facts about this machine, each probed only when it is needed."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from provisioner.errors import ProvisionError
+from provisioner.plan import PLATFORMS, release_numbers
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+
+    def __str__(self) -> str:
+        return f"{self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
+
+
+@dataclass(frozen=True)
+class Graphics:
+    driver: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    # Why no GPU is listed although there are signs of one.
+    trouble: str | None = None
+
+
+def host_platform() -> str:
+    system = os.uname()
+    platform = f"{'macos' if system.sysname == 'Darwin' else system.sysname.lower()}-{system.machine}"
+    if platform not in PLATFORMS:
+        raise ProvisionError(
+            f"There is no libtorch for this host, {platform}.",
+            f"Name one with --platform: {', '.join(PLATFORMS)}.",
+        )
+    return platform
+
+
+def host_glibc() -> tuple[int, ...] | None:
+    """None on musl, and on macOS."""
+    try:
+        return release_numbers((os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")) or None
+    except (ValueError, OSError):
+        return None
+
+
+def host_graphics() -> Graphics:
+    program = _find_nvidia_smi()
+    if program is None:
+        driver = _kernel_driver()
+        trouble = f"NVIDIA's driver {driver} is loaded, but there is no nvidia-smi to list its GPUs"
+        return Graphics(driver, trouble=trouble if driver else None)
+
+    import subprocess
+
+    command = [program, "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    try:
+        output = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", timeout=30
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        output = str(error)
+    rows = re.findall(r"(?m)^(.+), *(\d+)\.(\d+), *(\d[\d.]*)\s*$", output)
+    if not rows:
+        said = output.strip().partition("\n")[0] or "nothing"
+        return Graphics(_kernel_driver(), trouble=f"nvidia-smi lists no GPU (it says: {said})")
+    return Graphics(rows[0][3], tuple(Gpu(name, (int(major), int(minor))) for name, major, minor, _ in rows))
+
+
+def _find_nvidia_smi() -> str | None:
+    # WSL2 keeps it off the PATH of services.
+    paths = (os.path.join(folder, "nvidia-smi") for folder in (*os.get_exec_path(), "/usr/lib/wsl/lib"))
+    return next((path for path in paths if os.access(path, os.X_OK)), None)
+
+
+def _kernel_driver() -> str | None:
+    for path in ("/sys/module/nvidia/version", "/proc/driver/nvidia/version"):
+        if os.access(path, os.R_OK) and (found := re.search(r"\d{3,}\.[\d.]+", Path(path).read_text())):
+            return found[0]
+    return None

@@ -1,0 +1,177 @@
+"""From a torch build's requirements to the exact NVIDIA files that go with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from provisioner.libraries import component_of_project
+from provisioner.plan import Artifact, cuda_version, release_numbers
+from provisioner.settings.toml import read_toml
+from provisioner.sources.builds import BuildReader
+from provisioner.sources.catalog import Catalog
+from provisioner.sources.offers import Offer, preferred
+
+TOOLKIT = "cuda-toolkit"
+# Torch pins none of these. They are versioned like CUDA itself, so the flavour names them.
+_UNPINNED = {
+    11: ("cuda-nvcc", "cuda-cccl"),
+    12: ("cuda-nvcc", "cuda-cccl"),
+    13: ("cuda-crt", "cuda-cccl", "cuda-nvcc", "nvvm"),
+}
+_PYPI_COMPILER = ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-cccl", "cuda-runtime")
+# Torch's headers include these, also in releases that bundle the library or do not link it.
+_INCLUDED = ("cuda-runtime", "cuda-nvrtc", "cublas", "cufft", "curand", "cusolver", "cusparse")
+
+
+@dataclass(frozen=True)
+class Pin:
+    project: str
+    specifier: SpecifierSet
+    by_torch: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.project}{self.specifier}"
+
+
+@dataclass(frozen=True)
+class Companions:
+    wheels: tuple[Artifact, ...] = ()
+    compiler: tuple[Artifact, ...] = ()
+    unavailable: tuple[str, ...] = ()
+    unpinned: tuple[str, ...] = ()
+
+
+def applicable(
+    requirements: Iterable[Requirement], platform: str, extras: Iterable[str] = ("",)
+) -> list[Requirement]:
+    """The NVIDIA requirements that hold on this platform, whichever Python runs us."""
+    environment = {
+        "os_name": "posix",
+        "sys_platform": "linux",
+        "platform_system": "Linux",
+        "platform_machine": platform.partition("-")[2],
+        "python_version": "3.12",
+        "python_full_version": "3.12.0",
+    }
+
+    def holds(requirement: Requirement) -> bool:
+        marker = requirement.marker
+        try:
+            return marker is None or any(marker.evaluate({**environment, "extra": extra}) for extra in extras)
+        except (UndefinedComparison, UndefinedEnvironmentName):
+            return False
+
+    return [
+        requirement
+        for requirement in requirements
+        if canonicalize_name(requirement.name).startswith(("nvidia-", TOOLKIT)) and holds(requirement)
+    ]
+
+
+def flavour_of_pins(requirements: Iterable[Requirement], platform: str) -> str | None:
+    for requirement in applicable(requirements, platform):
+        if component_of_project(canonicalize_name(requirement.name)) in (TOOLKIT, "cuda-runtime"):
+            for specifier in requirement.specifier:
+                if specifier.operator == "==" and len(numbers := release_numbers(specifier.version)) > 1:
+                    return f"cu{numbers[0]}{numbers[1]}"
+    return None
+
+
+class PinResolver:
+    def __init__(self, catalog: Catalog, reader: BuildReader, flavour: str, platform: str) -> None:
+        self._catalog, self._reader, self._platform = catalog, reader, platform
+        self._major, self._minor = cuda_version(flavour)
+        self._same_cuda = SpecifierSet(f"=={self._major}.{self._minor}.*")
+
+    def companions(self, requirements: Iterable[Requirement], *, for_compiling: bool) -> Companions:
+        pins, unavailable = self._pins(applicable(requirements, self._platform), for_compiling)
+        with ThreadPoolExecutor(8) as pool:
+            offers = dict(zip(pins, pool.map(self._offer, pins.values()), strict=True))
+        unavailable += [
+            str(pins[name]) for name, offer in offers.items() if not offer and pins[name].by_torch
+        ]
+        taken = {component: self._catalog.take(offer) for component, offer in sorted(offers.items()) if offer}
+        compiler = self._compiler(taken) if for_compiling else ()
+        # From CUDA 13 the headers have a wheel of their own, and these hold only the compiler.
+        tools = ("cuda-nvcc", "nvvm") if self._major >= 13 else ()
+        wheels = tuple(artifact for component, artifact in taken.items() if component not in tools)
+        unpinned = (wheel.name for wheel in wheels if not pins[component_of_project(wheel.name)].by_torch)
+        return Companions(wheels, compiler, tuple(sorted(unavailable)), tuple(unpinned))
+
+    def _pins(self, requirements: list[Requirement], for_compiling: bool) -> tuple[dict[str, Pin], list[str]]:
+        pins: dict[str, Pin] = {}
+
+        def add(requirement: Requirement, by_torch: bool = True) -> None:
+            project = canonicalize_name(requirement.name)
+            pins.setdefault(component_of_project(project), Pin(project, requirement.specifier, by_torch))
+
+        for requirement in requirements:
+            add(requirement)
+        extras = [extra for requirement in requirements for extra in requirement.extras]
+        unpinned = _UNPINNED[min(max(self._major, 11), 13)] if for_compiling else ()
+        if "cusparse" in pins and self._major >= 12:
+            unpinned = (*unpinned, "nvjitlink")  # Before 2.4, torch leaves it to cuSPARSE to ask for.
+
+        unavailable = []
+        toolkit = pins.pop(TOOLKIT, None)
+        if toolkit is None and not pins and for_compiling:  # A wheel that bundles its libraries.
+            toolkit = Pin(TOOLKIT, self._same_cuda, by_torch=False)
+        if toolkit and (offer := self._offer(toolkit)):
+            listed = self._reader.requirements(offer) or self._reader.read(offer).requires
+            for requirement in applicable(listed, self._platform, ["", *extras]):
+                add(requirement)
+            wanted = (*unpinned, *_INCLUDED) if for_compiling else ()
+            every_extra = ["all", "cccl", "crt", "nvcc", "nvvm", "cudart", "nvrtc", *_INCLUDED]
+            for requirement in applicable(listed, self._platform, every_extra):
+                if component_of_project(canonicalize_name(requirement.name)) in wanted:
+                    add(requirement, by_torch=False)
+        elif toolkit and toolkit.by_torch:
+            unavailable.append(str(toolkit))
+        suffix = f"-cu{self._major}" if self._major < 13 else ""
+        for component in unpinned:
+            pins.setdefault(component, Pin(f"nvidia-{component}{suffix}", self._same_cuda, by_torch=False))
+        return pins, unavailable
+
+    def _offer(self, pin: Pin) -> Offer | None:
+        """An exact pin's file; for a range of torch's, its lower bound, which is what the build used."""
+        offers = self._matching(self._catalog.found(pin.project), pin)
+        floor = {
+            release_numbers(specifier.version) for specifier in pin.specifier if specifier.operator == ">="
+        }
+        if not offers or (floor and floor.isdisjoint(offer.version.release for offer in offers)):
+            offers += self._matching(self._catalog.indexed(pin.project), pin)
+        if not offers or not pin.specifier:
+            return None
+        standing = [offer for offer in offers if not offer.link.yanked] or offers
+        version = (min if pin.by_torch else max)(offer.version for offer in standing)
+        return preferred(offer for offer in standing if offer.version == version)
+
+    def _matching(self, offers: list[Offer], pin: Pin) -> list[Offer]:
+        return [
+            offer
+            for offer in offers
+            if offer.runs_on(self._platform)
+            and pin.specifier.contains(offer.version, bool(pin.specifier.prereleases))
+        ]
+
+    def _compiler(self, taken: dict[str, Artifact]) -> tuple[Artifact, ...]:
+        if self._major >= 13:
+            is_whole = all(component in taken for component in _PYPI_COMPILER)
+            return tuple(taken[component] for component in _PYPI_COMPILER) if is_whole else ()
+        table = read_toml(Path(__file__).with_name("conda_nvcc.toml")).get(self._platform, {})
+        rows = table.get(f"cu{self._major}{self._minor}", ())
+        if not rows or "cuda-runtime" not in taken:
+            return ()
+        packages = (
+            Artifact(*filename.rsplit("-", 2)[:2], filename, "conda", size, sha256)
+            for filename, size, sha256 in rows
+        )
+        return (*packages, taken["cuda-runtime"])

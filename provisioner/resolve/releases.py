@@ -1,0 +1,77 @@
+"""What upstream has built, and for which GPUs. These are hints: only a source can say that a build exists."""
+
+from __future__ import annotations
+
+from provisioner.plan import cuda_version, release_numbers
+from provisioner.resolve.host import Graphics
+
+Capability = tuple[int, int]
+
+# The minor version of torch 2: its CUDA flavours, and that of PyPI's x86-64 wheel.
+RELEASES: dict[int, tuple[str, str]] = {
+    0: ("cu117 cu118", "cu117"),
+    1: ("cu118 cu121", "cu121"),
+    2: ("cu118 cu121", "cu121"),
+    3: ("cu118 cu121", "cu121"),
+    4: ("cu118 cu121 cu124", "cu121"),
+    5: ("cu118 cu121 cu124", "cu124"),
+    6: ("cu118 cu124 cu126", "cu124"),
+    7: ("cu118 cu126 cu128", "cu126"),
+    8: ("cu126 cu128 cu129", "cu128"),
+    9: ("cu126 cu128 cu130", "cu128"),
+    10: ("cu126 cu128 cu130", "cu128"),
+    11: ("cu126 cu128 cu130", "cu130"),
+    12: ("cu126 cu130 cu132", "cu130"),
+    13: ("cu126 cu130 cu132", "cu130"),
+    14: ("cu126 cu130 cu132", "cu130"),
+    15: ("cu132 cu134", "cu132"),
+    16: ("cu132 cu134", "cu132"),
+}
+
+# Each row holds from its CUDA version until the next row's: x86-64, then aarch64.
+_ARCHITECTURES = (
+    ((0, 0), "3.7 5.0 6.0 7.0 7.5 8.0 8.6", "8.0"),
+    ((11, 8), "3.7 5.0 6.0 7.0 7.5 8.0 8.6 9.0", "8.0 9.0"),
+    ((12, 0), "5.0 6.0 7.0 7.5 8.0 8.6 9.0", "8.0 9.0"),
+    ((12, 8), "7.5 8.0 8.6 9.0 10.0 12.0", "8.0 9.0 10.0 12.0"),
+    ((13, 0), "7.5 8.0 8.6 9.0 10.0 12.0", "8.0 9.0 10.0 11.0 12.0"),
+)
+_MINIMUM_DRIVERS = {11: "450.80.02", 12: "525.60.13", 13: "580"}
+
+
+def usual_flavours(version: str) -> list[str]:
+    return _row(version)[0].split()
+
+
+def usual_index_flavour(version: str) -> str:
+    return _row(version)[1]
+
+
+def is_tabulated(version: str) -> bool:
+    major, minor, *_ = (*release_numbers(version), 0)
+    return major == 2 and minor in RELEASES
+
+
+def _row(version: str) -> tuple[str, str]:
+    return RELEASES[(*release_numbers(version), 0)[1] if is_tabulated(version) else max(RELEASES)]
+
+
+def architectures(version: str, flavour: str, platform: str) -> list[Capability]:
+    row = [row for row in _ARCHITECTURES if row[0] <= cuda_version(flavour)][-1]
+    names = row[2 if platform == "linux-aarch64" else 1].split()
+    if flavour == "cu128" and platform == "linux-x86_64" and (2, 8) <= release_numbers(version) < (2, 11):
+        names.insert(0, "7.0")
+    return [(int(name[:-2]), int(name[-1])) for name in names]
+
+
+def why_unusable(version: str, flavour: str, platform: str, graphics: Graphics) -> str | None:
+    """None if the driver and every GPU can run this CUDA build."""
+    major = min(max(cuda_version(flavour)[0], min(_MINIMUM_DRIVERS)), max(_MINIMUM_DRIVERS))
+    minimum = _MINIMUM_DRIVERS[major]
+    if graphics.driver and release_numbers(graphics.driver) < release_numbers(minimum):
+        return f"{flavour} needs driver {minimum} or newer, and this host has {graphics.driver}"
+    compiled = architectures(version, flavour, platform)
+    for gpu in graphics.gpus:
+        if not any(code[0] == gpu.capability[0] and code[1] <= gpu.capability[1] for code in compiled):
+            return f"{flavour} has no code for {gpu}"
+    return None

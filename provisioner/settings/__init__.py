@@ -1,0 +1,1 @@
+"""One model of the settings, fed by flags, the environment and TOML."""

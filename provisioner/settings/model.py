@@ -1,0 +1,221 @@
+"""The settings, and the one table that names them on the command line, in the environment and in TOML."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from provisioner.errors import UsageError
+from provisioner.plan import PROFILES
+from provisioner.settings import values
+from provisioner.settings.toml import Unquoted, read_toml
+
+LOCK_NAME = "libtorch.lock"
+FLAG, DEFAULT = "command line", "default"
+
+
+@dataclass(frozen=True)
+class Settings:
+    project: Path
+    cache_dir: Path
+    torch: str = ""
+    flavour: str = "auto"
+    profile: str = "full"
+    nvcc: bool = False
+    platform: str | None = None
+    source: str = "auto"
+    archive: str | None = None
+    index_url: str | None = None
+    find_links: tuple[str, ...] | None = None
+    pytorch_url: str | None = None
+    conda_url: str | None = None
+    offline: bool = False
+    locked: bool = False
+    timeout: float = 30.0
+    runtime: str = "torch"
+    local_label: bool = False
+    upgrade: bool = False
+    # Set by callers that compile CUDA code: `auto` must not fall back to cpu.
+    cuda_required: bool = False
+    origins: Mapping[str, str] = field(default_factory=dict)
+
+    def origin(self, name: str) -> str:
+        return self.origins.get(name, DEFAULT)
+
+    @property
+    def lock_path(self) -> Path:
+        return self.project / LOCK_NAME
+
+
+class Option(NamedTuple):
+    name: str
+    variable: str
+    parse: Callable[..., Any]
+    metavar: str
+    help: str
+
+    @property
+    def key(self) -> str:
+        return self.name.replace("_", "-")
+
+
+# fmt: off
+OPTIONS = {option.name: option for option in (
+    Option("torch", "LIBTORCH_VERSION", values.version, "VERSION",
+           "2.9.1, 2.9, '>=2.8,<2.10' or 2.9.1+cu128. Default: the newest for the flavour."),
+    Option("flavour", "LIBTORCH_CUDA_VERSION", values.flavour, "FLAVOUR",
+           "auto (default), cpu, cu126, cu128, or another CUDA version."),
+    Option("profile", "PROVISION_PROFILE", values.one_of(*PROFILES), "PROFILE",
+           "full (default) to run programs; build for headers and link stubs only."),
+    Option("nvcc", "PROVISION_NVCC", values.boolean, "",
+           "Add the CUDA compiler that matches the flavour."),
+    Option("platform", "PROVISION_PLATFORM", values.platform, "PLATFORM",
+           "linux-x86_64, linux-aarch64, macos-arm64 or macos-x86_64. Default: this host."),
+    Option("source", "PROVISION_SOURCE", values.one_of("auto", "index", "pytorch", "zip"), "SOURCE",
+           "Where libtorch comes from: auto (default), index, pytorch (its wheels) or zip."),
+    Option("archive", "PROVISION_ARCHIVE", values.location, "PATH|URL",
+           "A libtorch zip or a torch wheel to use."),
+    Option("index_url", "PROVISION_INDEX_URL", values.location, "URL",
+           "The only package index to ask. Default: pip's and uv's settings, then PyPI."),
+    Option("find_links", "PROVISION_FIND_LINKS", values.locations, "PATH|URL",
+           "A folder or page of archives; may repeat. Default: pip's and uv's settings."),
+    Option("pytorch_url", "PROVISION_PYTORCH_URL", values.location, "URL",
+           "A mirror of PyTorch's download site."),
+    Option("conda_url", "PROVISION_CONDA_URL", values.location, "URL",
+           "A mirror of conda-forge, for CUDA 12's nvcc."),
+    Option("cache_dir", "LIBTORCH_HOME", values.path, "PATH",
+           "Default: libtorch in the XDG cache folder."),
+    Option("offline", "PROVISION_OFFLINE", values.boolean, "",
+           "Use no network."),
+    Option("locked", "PROVISION_LOCKED", values.boolean, "",
+           "Fail unless libtorch.lock has the build."),
+    Option("timeout", "PROVISION_TIMEOUT", values.seconds, "SECONDS",
+           "How long a connection may stall or crawl before it is retried. Default: 30."),
+    Option("runtime", "PROVISION_RUNTIME", values.one_of("torch", "cache"), "RUNTIME",
+           "What an extension runs against: torch (default), which is pip's, or cache."),
+    Option("local_label", "PROVISION_LOCAL_LABEL", values.boolean, "",
+           "Add a label such as +torch2.9cu128 to the wheel's version."),
+)}
+# fmt: on
+_OTHER_SPELLINGS = {"version": "torch", "flavor": "flavour"}
+
+
+def load_settings(given: Mapping[str, object] | None = None, start: Path | None = None) -> Settings:
+    """`given` beats the environment, which beats the project's file."""
+    here = Path.cwd()
+    project, file, table = _find_project(start or here)
+    environment = {name: os.environ.get(option.variable) for name, option in OPTIONS.items()}
+    layers: tuple[tuple[Mapping[str, object], Path, Callable[[Option], str]], ...] = (
+        (table, project, lambda option: str(file)),
+        (environment, here, lambda option: option.variable),
+        (given or {}, here, lambda option: FLAG),
+    )
+    chosen: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for layer, base, origin_of in layers:
+        for name, (value, origin) in _parse_layer(layer, base, origin_of).items():
+            chosen[name], origins[name] = value, origin
+    if "offline" not in chosen and _in_nix_sandbox():
+        chosen["offline"], origins["offline"] = True, "NIX_BUILD_TOP"
+    if "cache_dir" not in chosen:
+        chosen["cache_dir"] = _default_cache_dir()
+    return Settings(project, upgrade=bool((given or {}).get("upgrade")), origins=origins, **chosen)
+
+
+def _parse_layer(
+    layer: Mapping[str, object], base: Path, origin_of: Callable[[Option], str]
+) -> dict[str, tuple[Any, str]]:
+    parsed: dict[str, tuple[Any, str]] = {}
+    for name, option in OPTIONS.items():
+        raw, origin = layer.get(name), origin_of(option)
+        if raw is None or raw == () or not str(raw).strip():
+            continue
+        try:
+            if name == "torch" and isinstance(raw, str) and "+" in raw:
+                raw, _, label = raw.partition("+")
+                parsed["flavour"] = values.flavour(label), origin
+            value = _parse(option, raw, base)
+            if name in parsed and value == "auto":
+                continue
+            if name in parsed and value != parsed[name][0]:
+                raise ValueError(f"{value} contradicts the version's +{parsed[name][0]}. Drop one of them.")
+        except ValueError as error:
+            where = {FLAG: f"--{option.key}", option.variable: origin}.get(
+                origin, f"{option.key} in {origin}"
+            )
+            raise UsageError(f"{where}: {error}") from None
+        parsed[name] = value, origin
+    return parsed
+
+
+def _parse(option: Option, raw: object, base: Path) -> object:
+    if isinstance(raw, (list, tuple)) and option.parse is values.locations:
+        return tuple(values.location(str(item).strip(), base) for item in raw if str(item).strip())
+    if isinstance(raw, (list, tuple, dict)):
+        raise ValueError("it takes one value. For a matrix, repeat the flag of `provision lock`.")
+    if option.name == "torch" and isinstance(raw, Unquoted) and (raw == "2.1" or raw[-2:] in ("10", "20")):
+        raise ValueError(
+            f"without quotes {raw} is ambiguous, because TOML reads 2.10 as the number 2.1. "
+            f'Write torch = "{raw}".'
+        )
+    if option.parse in (values.path, values.location, values.locations):
+        return option.parse(str(raw).strip(), base)
+    return option.parse(str(raw).strip())
+
+
+def _find_project(start: Path) -> tuple[Path, Path | None, dict[str, object]]:
+    """The nearest folder with our settings or a lock, looking no further up than the repository."""
+    for folder in (start, *start.parents):
+        if folder != start and folder.stat().st_mode & stat.S_ISVTX:
+            break  # Anyone can leave a file in a folder such as /tmp.
+        pyproject, own = folder / "pyproject.toml", folder / "provision.toml"
+        if pyproject.is_file() and (table := _tool_table(read_toml(pyproject))) is not None:
+            return folder, pyproject, _known_keys(table, pyproject)
+        if own.is_file():
+            document = read_toml(own)
+            table = _tool_table(document)
+            return folder, own, _known_keys(document if table is None else table, own)
+        if (folder / LOCK_NAME).is_file():
+            return folder, None, {}
+        if (folder / ".git").exists():
+            break
+    return start, None, {}
+
+
+def _tool_table(document: dict[str, Any]) -> object:
+    tool = document.get("tool")
+    return tool.get("provision") if isinstance(tool, dict) else None
+
+
+def _known_keys(table: object, file: Path) -> dict[str, object]:
+    if not isinstance(table, dict):
+        raise UsageError(
+            f"tool.provision in {file} is not a table.", "Write [tool.provision] above its keys."
+        )
+    known: dict[str, object] = {}
+    for key, value in table.items():
+        name = key.strip().lower().replace("-", "_")
+        name = _OTHER_SPELLINGS.get(name, name)
+        if name not in OPTIONS:
+            keys = [option.key for option in OPTIONS.values()]
+            hint = values.did_you_mean(key, [*keys, *_OTHER_SPELLINGS])
+            raise UsageError(f"{file} has no setting {key!r}.{hint}", f"The settings are {', '.join(keys)}.")
+        if name in known:
+            raise UsageError(f"{file} sets {OPTIONS[name].key} twice.", f"Remove {key!r}.")
+        known[name] = value
+    return known
+
+
+def _in_nix_sandbox() -> bool:
+    return os.environ.get("NIX_BUILD_TOP", "").startswith(("/build", "/private/tmp/nix-build"))
+
+
+def _default_cache_dir() -> Path:
+    # The XDG folder on macOS too, because that is where hasktorch keeps its own.
+    from platformdirs.unix import Unix
+
+    return Unix("libtorch").user_cache_path.absolute()

@@ -1,0 +1,131 @@
+"""Turn a value as people type it into its one clean form. Each parser raises ValueError with the fix."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from provisioner.plan import PLATFORMS
+from provisioner.urls import shown
+
+KNOWN_FLAVOURS = ("cu117", "cu118", "cu121", "cu124", "cu126", "cu128", "cu129", "cu130", "cu132", "cu134")
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    import difflib
+
+    known = list(known)
+    swapped = [word for word in known if sorted(word) == sorted(typed)]
+    close = swapped or difflib.get_close_matches(typed, known, n=1, cutoff=0.5)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def version(text: str) -> str:
+    """A PEP 440 specifier: "==2.9.1" for v2.9.1, "==2.9.*" for 2.9, "" for the newest."""
+    text = re.sub(r"^(lib)?torch[-@]?", "", "".join(text.lower().split()))
+    if text in ("latest", "newest", "*"):
+        return ""
+    if found := re.fullmatch(r"(?:==?)?v?(\d+(?:\.\d+){0,2})(?:\.[*x])?", text):
+        numbers = [int(number) for number in found[1].split(".")]
+        if numbers[0] < 2:
+            raise ValueError(f"torch {found[1]} is too old. The oldest that can be provisioned is 2.0.")
+        return "==" + ".".join(map(str, numbers)) + ("" if len(numbers) == 3 else ".*")
+
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    try:
+        specifiers = SpecifierSet(re.sub(r"^v?(?=\d)", "==", text))
+    except InvalidSpecifier:
+        specifiers = SpecifierSet()
+    if not specifiers or any(specifier.operator == "===" for specifier in specifiers):
+        raise ValueError(f"{text!r} is not a version. Write 2.9.1, 2.9, '>=2.8,<2.10' or 2.9.1+cu128.")
+    return ",".join(sorted(map(str, specifiers), reverse=True))
+
+
+def allows(specifier: str, release: str) -> bool:
+    if specifier == f"=={release}":
+        return True  # Spares the cached path the import below.
+
+    from packaging.specifiers import SpecifierSet
+
+    specifiers = SpecifierSet(specifier)
+    return specifiers.contains(release, prereleases=bool(specifiers.prereleases))
+
+
+def exact_version(specifier: str) -> str | None:
+    found = re.fullmatch(r"==([^,*]+)", specifier)
+    return found[1] if found else None
+
+
+def flavour(text: str) -> str:
+    text = "".join(text.lower().split()).lstrip("+")
+    if text in ("auto", "cpu"):
+        return text
+    if found := re.fullmatch(r"(?:cuda|cu)?[-_]?(1\d)(?:[._](\d)(?:\.\d+)?|(\d))", text):
+        return f"cu{found[1]}{found[2] or found[3]}"
+    known = ("auto", "cpu", *KNOWN_FLAVOURS)
+    hint = " Did you mean auto?" if text in ("gpu", "cuda") else did_you_mean(text, known)
+    raise ValueError(f"{text!r} is not a flavour.{hint} Write auto, cpu, or a CUDA version such as cu128.")
+
+
+def platform(text: str) -> str:
+    text = re.sub(r"^(darwin|osx|macosx?)[-_/]", "macos-", text.lower())
+    text = re.sub(r"^linux[_/]", "linux-", re.sub(r"(amd64|x64|x86-64)$", "x86_64", text))
+    return one_of(*PLATFORMS)(
+        {"linux-arm64": "linux-aarch64", "macos-aarch64": "macos-arm64"}.get(text, text)
+    )
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            hint = did_you_mean(text.lower(), choices)
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}.{hint}")
+        return text.lower()
+
+    return parse
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{text!r} is neither true nor false. Write one of those, or 1 or 0.")
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{1,5}(\.\d+)?s?", text) or not float(text.rstrip("s")):
+        raise ValueError(f"{text!r} is not a number of seconds. Write one above zero, such as 30.")
+    return float(text.rstrip("s"))
+
+
+def path(text: str, base: Path) -> Path:
+    return Path(os.path.abspath(base / os.path.expanduser(text)))
+
+
+def location(text: str, base: Path) -> str:
+    """A URL; a path becomes a file: URL."""
+    scheme, found, rest = text.partition("://")
+    if text.startswith("file:") and not found:
+        text = text.removeprefix("file:")
+    if not found:
+        return path(text, base).as_uri()
+    if scheme.lower() not in ("http", "https", "file"):
+        raise ValueError(f"{shown(text)} is not an http, https or file address.")
+    url = f"{scheme.lower()}://{rest}"
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme == "file" or (parts.hostname and parts.port != 0)
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError(f"{shown(url)} is not a valid address. In a password, percent-encode / # ? and @.")
+    return url
+
+
+def locations(text: str, base: Path) -> tuple[str, ...]:
+    """Locations separated by white space, as pip takes them; or one existing path with spaces in it."""
+    words = [text] if os.path.exists(path(text, base)) else text.split()
+    return tuple(location(word, base) for word in words)

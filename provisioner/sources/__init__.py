@@ -1,0 +1,1 @@
+"""What is on offer, and where: package indexes, find-links, PyTorch's site and conda-forge."""

@@ -1,0 +1,91 @@
+"""A file on offer, and what its name says about it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from packaging.tags import Tag
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+
+from provisioner.plan import PLAIN_NAME, Artifact
+from provisioner.urls import is_local
+
+_PLATFORM_TAGS = {
+    "linux-x86_64": r"(many)?linux.*_x86_64",
+    "linux-aarch64": r"(many)?linux.*_aarch64",
+    "macos-arm64": r"macosx_.*_(arm64|universal2)",
+    "macos-x86_64": r"macosx_.*_(x86_64|universal2)",
+}
+
+
+@dataclass(frozen=True)
+class Link:
+    filename: str
+    url: str
+    size: int | None = None
+    sha256: str | None = None
+    yanked: bool = False
+    has_metadata: bool = False
+    metadata_sha256: str | None = None
+
+
+@dataclass(frozen=True)
+class Offer:
+    artifact: Artifact
+    link: Link
+    version: Version
+    # Where it was found, in words: "find-links", "the package index", ...
+    source: str
+    tags: frozenset[Tag] = frozenset()
+    build_number: int = -1
+
+    def runs_on(self, platform: str) -> bool:
+        return any(re.fullmatch(f"any|{_PLATFORM_TAGS[platform]}", tag.platform) for tag in self.tags)
+
+
+def wheel_offers(links: Iterable[Link], project: str, origin: str, source: str) -> list[Offer]:
+    offers = []
+    for link in links:
+        if not link.filename.endswith(".whl") or not PLAIN_NAME.fullmatch(link.filename):
+            continue
+        try:
+            name, version, build, tags = parse_wheel_filename(link.filename)
+        except (InvalidWheelFilename, InvalidVersion):
+            continue
+        if name == project and not version.epoch:
+            artifact = Artifact(name, version.public, link.filename, origin, link.size, link.sha256)
+            offers.append(Offer(artifact, link, version, source, tags, build[0] if build else -1))
+    return offers
+
+
+def preferred(offers: Iterable[Offer]) -> Offer:
+    """The wheel that stands for a build. It does not depend on the Python that runs us."""
+
+    def rank(offer: Offer) -> tuple[object, ...]:
+        ordinary = [
+            int(tag.interpreter[3:])
+            for tag in offer.tags
+            if re.fullmatch(r"cp3\d+", tag.interpreter) and not re.fullmatch(r"cp\d+[td]+", tag.abi)
+        ]
+        link = offer.link
+        oldest = min(ordinary, default=1000)
+        return (
+            link.yanked,
+            not is_local(link.url),
+            oldest,
+            -offer.build_number,
+            link.filename,
+            not link.sha256,
+        )
+
+    return min(offers, key=rank)
+
+
+def glibc_of(filename: str) -> tuple[int, int] | None:
+    """The oldest glibc that a wheel's name allows."""
+    versions = [(2, int(minor)) for minor in re.findall(r"manylinux_2_(\d+)_", filename)]
+    legacy = {"manylinux1_": (2, 5), "manylinux2010_": (2, 12), "manylinux2014_": (2, 17)}
+    return min([*versions, *(version for tag, version in legacy.items() if tag in filename)], default=None)

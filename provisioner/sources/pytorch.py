@@ -1,0 +1,101 @@
+"""PyTorch's download site: a wheel index for each flavour, and libtorch zips under names that we must know."""
+
+from __future__ import annotations
+
+from urllib.parse import quote
+
+from packaging.version import Version
+
+from provisioner.errors import NetworkError
+from provisioner.plan import Artifact, release_numbers
+from provisioner.report import Reporter
+from provisioner.sources.memo import Memo
+from provisioner.sources.offers import Link, Offer, wheel_offers
+from provisioner.sources.pages import join, read_links
+from provisioner.transfer.http import Http, Refused
+from provisioner.urls import is_local, local_path, shown
+
+SITE = "https://download.pytorch.org"
+_ABSENT = (403, 404)
+
+
+def zip_name(version: str, flavour: str, platform: str) -> str | None:
+    release = release_numbers(version)
+    if platform == "linux-x86_64":
+        # Up to 2.6 the shorter name exists too, and has the old C++ ABI.
+        abi = "cxx11-abi-" if release < (2, 8) else ""
+        return f"libtorch-{abi}shared-with-deps-{version}+{flavour}.zip"
+    if flavour != "cpu" or platform == "linux-aarch64":
+        return None
+    if release < (2, 2):
+        return f"libtorch-macos-{version}.zip" if platform == "macos-x86_64" else None
+    return f"libtorch-{platform}-{version}.zip"
+
+
+def zip_offer(link: Link, version: str, source: str) -> Offer:
+    artifact = Artifact("libtorch", version, link.filename, "zip", link.size, link.sha256)
+    return Offer(artifact, link, Version(version), source)
+
+
+class PytorchSite:
+    def __init__(self, url: str | None, http: Http, reporter: Reporter, *, essential: bool) -> None:
+        """Unless it is `essential`, the site being out of reach costs one warning."""
+        self._url, self._http, self._reporter = url or SITE, http, reporter
+        self.essential = essential
+        self.failure: str | None = None
+        self._wheels = Memo(self._read_wheels)
+
+    def wheels(self, flavour: str) -> list[Offer]:
+        return self._wheels(flavour) if self._in_reach() else []
+
+    def zip_url(self, filename: str, flavour: str) -> str:
+        return join(self._url, f"libtorch/{flavour}/{quote(filename)}")
+
+    def zip(self, version: str, flavour: str, platform: str) -> Offer | None:
+        filename = zip_name(version, flavour, platform)
+        if filename is None or not self._in_reach():
+            return None
+        url = self.zip_url(filename, flavour)
+        try:
+            size = self._size_of(url)
+        except (Refused, FileNotFoundError) as error:
+            if isinstance(error, Refused) and error.status not in _ABSENT:
+                self._give_up(error)
+            return None
+        except NetworkError as error:
+            self._give_up(error)
+            return None
+        return zip_offer(Link(filename, url, size), version, "PyTorch's libtorch zips")
+
+    def _size_of(self, url: str) -> int | None:
+        if is_local(url):
+            return local_path(url).stat().st_size
+
+        def attempt() -> int | None:
+            with self._http.request(url, {"Range": "bytes=0-0"}, patient=self.essential) as reply:
+                reply.require_archive()
+                header = "content-range" if reply.status == 206 else "content-length"
+                size = reply.headers.get(header, "").rpartition("/")[2]
+                return int(size) if size.isdigit() else None
+
+        return self._http.retrying(url, attempt, patient=self.essential)
+
+    def _read_wheels(self, flavour: str) -> list[Offer]:
+        url = join(self._url, f"whl/{flavour}/torch/")
+        try:
+            links = read_links(self._http, url, absent=_ABSENT, patient=self.essential) or []
+        except NetworkError as error:
+            self._give_up(error)
+            return []
+        offers = wheel_offers(links, "torch", "pytorch", "PyTorch's wheel index")
+        # Variants such as +cpu.cxx11.abi are other builds.
+        return [offer for offer in offers if offer.version.local in (None, flavour)]
+
+    def _in_reach(self) -> bool:
+        return self.failure is None and (is_local(self._url) or not self._http.offline)
+
+    def _give_up(self, error: NetworkError) -> None:
+        if self.essential:
+            raise error
+        self.failure = str(error).splitlines()[0]
+        self._reporter.warn(f"going on without PyTorch's site, {shown(self._url)}. {self.failure}")

@@ -1,0 +1,110 @@
+"""Where things lie in the cache, and the reads that need no write access."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from provisioner.errors import ProvisionError
+from provisioner.plan import Plan
+from provisioner.store import locks
+from provisioner.store.facts import FACTS, Facts, looks_whole, read_facts
+
+TREE_NAME = re.compile(r"(nvcc|\d[\w.]*)-(cpu|cu\d{3})-(linux|macos)-\w+(-full|-build)?-[0-9a-f]{12}")
+
+
+class Cache:
+    def __init__(self, cache_dir: Path) -> None:
+        self.root = cache_dir / "provision-v1"
+        self.prefixes = self.root / "prefixes"
+        self.toolkits = self.root / "toolkits"
+        self.requests = self.root / "requests"
+        self.hooks = self.root / "hooks"
+        self.downloads = self.root / "downloads"
+        self.staging = self.root / "staging"
+        self.locks = self.root / "locks"
+        self.used = self.root / "used"
+
+    def prefix(self, plan: Plan, profile: str) -> Path:
+        return self.prefixes / plan.prefix_name(profile)
+
+    def toolkit(self, plan: Plan) -> Path:
+        return self.toolkits / plan.toolkit_name
+
+    def trees(self) -> list[Path]:
+        """Every prefix and compiler tree, damaged ones included."""
+        return [
+            entry
+            for folder in (self.prefixes, self.toolkits)
+            for entry in entries(folder, TREE_NAME)
+            if entry.is_dir()
+        ]
+
+    def plans(self) -> list[Plan]:
+        found = (read_facts(tree) for tree in entries(self.prefixes, TREE_NAME))
+        return [facts.plan for facts in found if facts]
+
+    def whole(self, tree: Path) -> Facts | None:
+        """The facts of a tree that is published and has lost none of its libraries."""
+        facts = read_facts(tree)
+        return facts if facts and looks_whole(tree, facts) else None
+
+    def note_use(self, tree: Path) -> None:
+        with suppress(OSError):
+            self.used.mkdir(exist_ok=True)
+            (self.used / tree.name).touch()
+
+    def last_use(self, tree: Path) -> float:
+        mark = self.used / tree.name
+        return (mark if mark.exists() else tree).stat().st_mtime
+
+    def recall(self, request_key: str) -> Plan | None:
+        return read_request(self.requests / f"{request_key}.json")
+
+    def remember(self, request_key: str, plan: Plan) -> None:
+        self.requests.mkdir(exist_ok=True)
+        text = json.dumps({"format": 1, "plan": plan.to_json()})
+        replace_text(self.requests / f"{request_key}.json", text)
+
+
+def read_request(path: Path) -> Plan | None:
+    try:
+        return Plan.from_json(json.loads(path.read_bytes())["plan"])
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+
+
+def entries(folder: Path, name: re.Pattern[str]) -> list[Path]:
+    """What lies in `folder` under a name of ours. A link is never ours."""
+    found = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [entry for entry in found if name.fullmatch(entry.name) and not entry.is_symlink()]
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write a file so that readers see the old text or the new, never a part."""
+    scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    try:
+        with open(scratch, "w", encoding="utf-8", errors="surrogateescape") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def in_use(tree: Path) -> Iterator[int]:
+    """Keep `prune` away from a tree. The lock lasts as long as the descriptor, across exec too."""
+    try:
+        descriptor = locks.open_locked(tree / FACTS, os.O_RDONLY, shared=True)
+    except FileNotFoundError:
+        raise ProvisionError(f"{tree} was pruned a moment ago.", "Run the command again.") from None
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

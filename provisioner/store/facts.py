@@ -1,0 +1,49 @@
+"""The small file of facts in every tree: all that a run needs to read when the tree is already there."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from provisioner.plan import Plan
+
+FACTS = "provision.json"
+
+
+@dataclass(frozen=True)
+class Facts:
+    plan: Plan
+    profile: str  # "full", "build", or "nvcc" for a compiler's tree
+    # The archives that were used: name, version, filename, sha256, record_sha256, pass and needed_by.
+    artifacts: list[dict[str, Any]]
+    # Sizes of the paths that every run checks, so that a deleted library is noticed.
+    vital: dict[str, int]
+    cxx11_abi: bool = True
+    cxx_standard: int = 17
+    # For each real library in lib/: its "needed" names, and whether it has a "runpath".
+    libraries: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Where pip's install of the same wheels puts each library, relative to site-packages.
+    site_folders: dict[str, str] = field(default_factory=dict)
+
+    def to_text(self) -> str:
+        return json.dumps({**vars(self), "format": 1, "plan": self.plan.to_json()}, indent=1, sort_keys=True)
+
+
+def read_facts(tree: Path) -> Facts | None:
+    """None if the file is missing or damaged. Keys that a later release added are passed over."""
+    try:
+        data = json.loads((tree / FACTS).read_bytes())
+        known = {name: data[name] for name in Facts.__dataclass_fields__}
+        return Facts(**{**known, "plan": Plan.from_json(data["plan"])})
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+
+
+def looks_whole(tree: Path, facts: Facts) -> bool:
+    try:
+        return all(os.stat(f"{tree}/{path}").st_size == size for path, size in facts.vital.items())
+    except (FileNotFoundError, NotADirectoryError):
+        return False

@@ -1,0 +1,102 @@
+"""What a tree in the cache holds, from which archive, and whether it still does."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from provisioner.inflate import crc32
+
+MANIFEST = "manifest.json"
+# The manifest's key for the links, stubs and facts that come from no archive.
+OWN = "own"
+
+
+@dataclass
+class Contents:
+    """What one archive gave a tree. Paths are relative to the tree."""
+
+    sha256: str | None = None
+    record_sha256: str | None = None
+    files: dict[str, tuple[int, int]] = field(default_factory=dict)  # size and CRC-32
+    links: dict[str, str] = field(default_factory=dict)
+    # What else the archive offers. Another tree that wants none of it needs no download.
+    skipped: list[str] = field(default_factory=list)
+    # Where the archive itself keeps its libraries, and so where pip puts them.
+    library_folder: str | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.files, *self.links]
+
+    @property
+    def offered(self) -> list[str]:
+        return [*self.paths, *self.skipped]
+
+    def leave_out(self, path: str) -> None:
+        self.files.pop(path, None)
+        self.links.pop(path, None)
+        self.skipped.append(path)
+
+
+Manifest = dict[str, Contents]
+
+
+def write_manifest(tree: Path, manifest: Manifest) -> None:
+    for contents in manifest.values():
+        contents.skipped = sorted(set(contents.skipped) - set(contents.paths))
+    document = {"format": 1, "archives": {name: vars(contents) for name, contents in manifest.items()}}
+    (tree / MANIFEST).write_text(json.dumps(document, sort_keys=True), encoding="utf-8")
+
+
+def read_manifest(tree: Path) -> Manifest | None:
+    """None if it is missing or damaged."""
+    try:
+        archives = json.loads((tree / MANIFEST).read_bytes())["archives"]
+        return {
+            name: Contents(
+                entry["sha256"],
+                entry["record_sha256"],
+                {path: (size, crc) for path, (size, crc) in entry["files"].items()},
+                entry["links"],
+                entry["skipped"],
+                entry["library_folder"],
+            )
+            for name, entry in archives.items()
+        }
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def measure(path: Path | str) -> tuple[int, int]:
+    size = crc = 0
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            size, crc = size + len(block), crc32(block, crc)
+    return size, crc
+
+
+def problem_with(tree: Path, contents: Contents, path: str) -> str | None:
+    """ "missing", "changed", or None for a path that is as the manifest says."""
+    full = f"{tree}/{path}"
+    if not os.path.lexists(full):
+        return "missing"
+    if path in contents.links:
+        intact = os.path.islink(full) and os.readlink(full) == contents.links[path]
+    else:
+        intact = os.path.isfile(full) and measure(full) == contents.files[path]
+    return None if intact else "changed"
+
+
+def find_damage(tree: Path) -> dict[str, str]:
+    manifest = read_manifest(tree)
+    if manifest is None:
+        return {MANIFEST: "unreadable"}
+    return {
+        path: problem
+        for contents in manifest.values()
+        for path in contents.paths
+        if (problem := problem_with(tree, contents, path))
+    }

@@ -1,0 +1,141 @@
+"""The one way into the cache: fill a staged tree, flush it, and publish it by a rename."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from provisioner.errors import ProvisionError
+from provisioner.report import Reporter, human_size
+from provisioner.store import locks
+from provisioner.store.cache import Cache, entries
+from provisioner.store.facts import FACTS
+from provisioner.store.manifest import MANIFEST, problem_with, read_manifest
+
+STAGING_NAME = re.compile(r"[0-9a-f]{16}")
+
+
+class Writer:
+    def __init__(self, cache: Cache, reporter: Reporter) -> None:
+        self.cache = cache
+        self._reporter = reporter
+        for folder in (cache.prefixes, cache.toolkits, cache.downloads, cache.staging, cache.locks):
+            folder.mkdir(parents=True, exist_ok=True)
+        self.has_locks = locks.locks_work(cache.locks)
+        if not self.has_locks:
+            reporter.warn(
+                f"the file system of {cache.root} has no flock. Results stay correct, but runs cannot "
+                "share or resume a download, and `prune` cannot see what is in use."
+            )
+
+    def lock(self, name: str, doing: str) -> AbstractContextManager[None]:
+        say = locks.once(lambda: self._reporter.note(f"Waiting for another process that is {doing}"))
+        return locks.exclusive(self.cache.locks / f"{name}.lock", say)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A private folder on the cache's file system. Not mkdtemp, whose mode would ignore the umask."""
+        folder = self.cache.staging / os.urandom(8).hex()
+        with locks.exclusive(self.cache.locks / f"{folder.name}.lock"):
+            folder.mkdir()
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def sweep(self) -> None:
+        """Remove the staged trees of runs that were killed."""
+        for folder in entries(self.cache.staging, STAGING_NAME) if self.has_locks else ():
+            lock = self.cache.locks / f"{folder.name}.lock"
+            with suppress(PermissionError), locks.if_unused(lock) as dead:
+                if dead:
+                    shutil.rmtree(folder, ignore_errors=True)
+                    lock.unlink(missing_ok=True)
+
+    def ensure(self, target: Path, fill: Callable[[Path], None], *, repair: bool = False) -> None:
+        """Have `fill` make the tree unless it is there. It may use the folder above the one it gets."""
+        with self.lock(target.name, f"making {target.name}"):
+            if self.cache.whole(target) and not repair:
+                return
+            if target.exists():
+                self._reporter.note(f"Restoring the damaged files of {target}")
+            self.sweep()
+            with self.scratch() as scratch:
+                tree = scratch / "tree"
+                tree.mkdir()
+                fill(tree)
+                _flush_tree(tree)
+                _publish(tree, target)
+
+
+def require_space(folder: Path, needed: int, purpose: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise ProvisionError(
+            f"{purpose} needs {human_size(needed)} in {folder}, which has {human_size(free)} free.",
+            "Free some space (see `provision cache list`), or choose another --cache-dir.",
+        )
+
+
+def start_flush(descriptor: int) -> None:
+    """Have the disk start on a finished file now, so that the flush before publishing has little to wait for."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _publish(tree: Path, target: Path) -> None:
+    try:
+        tree.rename(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        _mend(tree, target)
+    _flush(target.parent)
+
+
+def _mend(fresh: Path, target: Path) -> None:
+    """Rename fresh files over damaged ones. Writing in place would reach other trees through hard links."""
+    manifest = read_manifest(fresh) or {}
+    damaged = [
+        path
+        for contents in manifest.values()
+        for path in contents.paths
+        if problem_with(target, contents, path)
+    ]
+    for path in sorted([*damaged, MANIFEST], key=lambda path: path in (FACTS, ".ok")):
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(fresh / path, target / path)
+    for folder in {(target / path).parent for path in [*damaged, MANIFEST]}:
+        _flush(folder)
+
+
+def _flush_tree(tree: Path) -> None:
+    """File by file, since a sync of the file system would also write out the archives that we discard."""
+    paths = []
+    for folder, _, names in os.walk(tree):
+        paths += [folder, *(path for name in names if not os.path.islink(path := f"{folder}/{name}"))]
+
+    def flush_share(first: int) -> None:
+        for path in paths[first::32]:
+            _flush(path)
+
+    # Many at once, so that the file system can commit them together.
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(flush_share, range(min(32, len(paths)))))
+
+
+def _flush(path: Path | str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)

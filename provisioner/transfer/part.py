@@ -1,0 +1,104 @@
+"""A `.part` file: a sparse copy of a remote file, and a journal of the spans that it has."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from provisioner.store import locks
+
+Span = tuple[int, int]  # start, and the first byte after it
+
+
+def merged(spans: Iterable[Span], gap: int = 0) -> list[Span]:
+    result: list[Span] = []
+    for start, end in sorted(spans):
+        if result and start <= result[-1][1] + gap:
+            result[-1] = result[-1][0], max(end, result[-1][1])
+        elif start < end:
+            result.append((start, end))
+    return result
+
+
+def subtract(wanted: Iterable[Span], present: Iterable[Span]) -> list[Span]:
+    holes, have = [], merged(present)[::-1]
+    for start, end in merged(wanted):
+        while have and have[-1][0] < end:
+            if have[-1][0] > start:
+                holes.append((start, have[-1][0]))
+            start = max(start, have[-1][1])
+            if have[-1][1] > end:
+                break
+            have.pop()
+        if start < end:
+            holes.append((start, end))
+    return holes
+
+
+class Part:
+    """Writers hold the file's lock in `locks/`. The journal is a hint: digests have the last word."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # The shared lock says "in use", so that nobody deletes the file under us.
+        self.descriptor = locks.open_locked(path, os.O_RDWR | os.O_CREAT, shared=True)
+        self._journal = os.open(journal_of(path), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        self.size: int | None = None
+        self.validator: str | None = None
+        self.spans: list[Span] = []
+        self.wanted_whole = False
+
+    def reload(self) -> None:
+        """Learn what earlier runs and other processes have added."""
+        header, _, lines = os.pread(self._journal, os.fstat(self._journal).st_size, 0).partition(b"\n")
+        try:
+            size, self.validator = json.loads(header)
+            self.size = int(size)
+        except (ValueError, TypeError):
+            self.size = self.validator = None
+            lines = b""
+        self.wanted_whole = b"whole" in lines
+        length = os.fstat(self.descriptor).st_size
+        spans = ((int(start), int(end)) for start, end in re.findall(rb"\[(\d+) (\d+)\]", lines))
+        self.spans = merged((start, min(end, length)) for start, end in spans)
+
+    def want_whole(self) -> None:
+        self.wanted_whole = True
+        os.write(self._journal, b"whole\n")
+
+    def start_over(self, size: int | None = None, validator: str | None = None) -> None:
+        os.ftruncate(self._journal, 0)
+        os.ftruncate(self.descriptor, 0)
+        self.size, self.validator, self.spans = size, validator, []
+        if size is not None:
+            self.set_size(size)
+
+    def set_size(self, size: int) -> None:
+        os.ftruncate(self._journal, 0)
+        self.size = size
+        os.write(self._journal, json.dumps([size, self.validator]).encode() + b"\n")
+        if self.wanted_whole:
+            self.want_whole()
+        for span in merged(self.spans):
+            os.write(self._journal, b"[%d %d]\n" % span)
+
+    def write(self, data: bytes, offset: int) -> None:
+        span, view = (offset, offset + len(data)), memoryview(data)
+        while view:
+            view = view[os.pwrite(self.descriptor, view, span[1] - len(view)) :]
+        os.write(self._journal, b"[%d %d]\n" % span)
+        self.spans.append(span)
+
+    def close(self, *, delete: bool) -> None:
+        if delete and locks.try_lock(self.descriptor):
+            journal_of(self.path).unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
+        os.close(self._journal)
+        os.close(self.descriptor)
+
+
+def journal_of(part: Path) -> Path:
+    return part.with_suffix(".journal")

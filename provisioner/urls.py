@@ -1,0 +1,27 @@
+"""Addresses as users give them, and as we may show them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+
+def is_local(url: str) -> bool:
+    return url.startswith("file:")
+
+
+def local_path(url: str) -> Path:
+    return Path(unquote(urlsplit(url).path, errors="surrogateescape"))
+
+
+def file_name(url: str) -> str:
+    return unquote(urlsplit(url).path).rpartition("/")[2]
+
+
+def shown(url: str) -> str:
+    """The address without the parts that can hold a secret: user, password and query."""
+    if is_local(url):
+        return str(local_path(url))
+    # A password that was not percent-encoded may hold a slash, so cut at the last @.
+    return re.split(r"[?#]", re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL))[0]
