@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from provisioner.errors import ProvisionError, Unavailable
-from provisioner.plan import Plan, cuda_version
+from provisioner.plan import PROFILES, Plan, cuda_version
 from provisioner.report import Reporter
 from provisioner.resolve.known import from_cache, from_lock
+from provisioner.resolve.lockfile import read_lock
 from provisioner.resolve.want import Choice, Want
 from provisioner.settings.model import Settings
 from provisioner.store.cache import Cache
-from provisioner.store.facts import Facts
+from provisioner.store.facts import Facts, read_facts
 
 if TYPE_CHECKING:
     from provisioner.run import Run
@@ -46,29 +47,48 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
         _check_before_download(settings, choice.plan)
         choice = Choice(run.pin(choice.plan), choice.source, choice.reasons)
         was_cached = _cached(settings, cache, choice, reporter) is not None
-        make_trees(run, choice.plan, settings.profile, nvcc=settings.nvcc and choice.plan.is_cuda)
-        if not given:
+        _make_trees(run, choice.plan, settings.profile, nvcc=settings.nvcc and choice.plan.is_cuda)
+        if not given or choice.plan != given.plan:
             cache.remember(want.key, choice.plan)
     if outcome := _cached(settings, cache, choice, reporter, was_cached, run.http.received):
         return outcome
     raise ProvisionError(f"The prefix of {choice.plan} was removed as it was made.", "Run the command again.")
 
 
-def choose(settings: Settings, reporter: Reporter, *, may_download: bool = False) -> Choice:
-    """What `obtain` would take, with nothing unpacked."""
-    want = Want(settings)
-    if choice := from_lock(want, reporter) or from_cache(want, Cache(settings.cache_dir)):
+def choose(settings: Settings, reporter: Reporter, *, dry_run: bool = False, pinned: bool = False) -> Choice:
+    """What `obtain` would take, with nothing unpacked. To be `pinned`, a zip has to be downloaded."""
+    want, cache = Want(settings), Cache(settings.cache_dir)
+    if choice := from_lock(want, reporter) or from_cache(want, cache):
         return choice
 
     from provisioner.run import open_run
 
     with open_run(settings, reporter, planning=True) as run:
-        run.reader.may_download = may_download
+        run.reader.may_download = not dry_run
         choice = run.resolver(want).resolve()
-        return Choice(run.pin(choice.plan, download=may_download), choice.source, choice.reasons)
+        plan = run.pin(choice.plan, download=pinned)
+    if not dry_run and plan.torch.sha256 and not plan.unavailable:
+        cache.remember(want.key, plan)
+    return Choice(plan, choice.source, choice.reasons)
 
 
-def make_trees(run: Run, plan: Plan, profile: str | None, *, nvcc: bool, repair: bool = False) -> None:
+def repair(tree: Path, settings: Settings, reporter: Reporter) -> None:
+    """Make a damaged tree again from its own Plan, and put its files right where they are."""
+    from provisioner.run import open_run
+
+    cache, facts = Cache(settings.cache_dir), read_facts(tree)
+    # If the tree's own facts are damaged too, its name still says which of the known Plans it is.
+    lock = read_lock(settings.lock_path)
+    for plan in (*([facts.plan] if facts else ()), *cache.remembered(), *(lock.plans if lock else ())):
+        profile = next((profile for profile in PROFILES if cache.prefix(plan, profile) == tree), None)
+        if profile or cache.toolkit(plan) == tree:
+            with open_run(settings, reporter) as run:
+                _make_trees(run, plan, profile, nvcc=not profile, repair=True)
+            return
+    raise ProvisionError(f"Nothing says what {tree} was made from.", "Provision that build again.")
+
+
+def _make_trees(run: Run, plan: Plan, profile: str | None, *, nvcc: bool, repair: bool = False) -> None:
     from provisioner.assemble.prefix import fill_prefix
     from provisioner.assemble.toolkit import fill_toolkit
 

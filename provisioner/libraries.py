@@ -9,7 +9,9 @@ from fnmatch import fnmatchcase
 TORCH = ("torch", "torch_cpu", "torch_cuda", "c10", "c10_cuda")
 DRIVER = frozenset({"cuda", "nvidia-ml"})
 SYSTEM = frozenset(
-    {"c", "m", "mvec", "dl", "rt", "pthread", "util", "resolv", "anl", "nsl", "stdc++", "gcc_s", "z"}
+    {"c", "m", "mvec", "dl", "rt", "pthread", "util", "resolv", "anl", "nsl", "z"}
+    # GCC's runtime, less libgomp, which torch brings. 2.16's unused libgfortran asks for libquadmath.
+    | {"stdc++", "gcc_s", "atomic", "quadmath"}
 )
 
 # A component is an NVIDIA project's name less "nvidia-" and "-cu12". A library's number says

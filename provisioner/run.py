@@ -50,6 +50,15 @@ class Run:
     def resolver(self, want: Want) -> Resolver:
         return Resolver(want, self.catalog, self.reader)
 
+    @contextmanager
+    def stopping_on_error(self) -> Iterator[None]:
+        """For use inside a thread pool, whose exit would otherwise wait for whole downloads."""
+        try:
+            yield
+        except BaseException:
+            self.http.stop()
+            raise
+
     def open(self, artifact: Artifact, plan: Plan) -> File:
         return self.downloads.open(artifact, self.catalog.locate(artifact, plan))
 
@@ -69,10 +78,8 @@ class Run:
 
         if plan.torch.sha256 and plan.torch.size and all(artifact.sha256 for artifact in plan.artifacts):
             return plan
-        with ThreadPoolExecutor(4) as pool:
-            others = {artifact: pool.submit(pinned, artifact) for artifact in plan.artifacts[1:]}
-            # In this thread, where Ctrl-C can stop a long download.
-            pins = {plan.torch: pinned(plan.torch)} | {old: new.result() for old, new in others.items()}
+        with ThreadPoolExecutor(4) as pool, self.stopping_on_error():
+            pins = dict(zip(plan.artifacts, pool.map(pinned, plan.artifacts), strict=True))
         return plan.with_artifacts(pins)
 
 

@@ -132,11 +132,9 @@ class _PrefixMaker:
         """No walk and no stubs: a macOS build is small and needs only what it brings."""
         self._tree.add(self._order(self._plan.torch, EVERYTHING).result())
         self._require("lib/libtorch_cpu.dylib")
-        if (2, 2) <= release_numbers(self._plan.version) < (2, 6) and not self._plan.torch.is_wheel:
-            if "lib/libomp.dylib" not in self._tree:
-                self._warn(
-                    "this zip may need libomp.dylib, which it lacks. The wheel (--source index) has it."
-                )
+        is_affected = (2, 2) <= release_numbers(self._plan.version) < (2, 6) and not self._plan.torch.is_wheel
+        if is_affected and "lib/libomp.dylib" not in self._tree:
+            self._warn("this zip may need libomp.dylib, which it lacks. The wheel (--source index) has it.")
 
     def _order(self, artifact: Artifact, selection: Selection) -> Future[Delivery]:
         layout = libtorch_layout if artifact == self._plan.torch else nvidia_layout

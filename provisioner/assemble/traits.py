@@ -23,9 +23,9 @@ def cxx_standard(tree: Path, plan: Plan) -> int:
     """The newest that CMake's file states or a header insists on. Recent releases do only the latter."""
     stated = re.findall(r"CXX_STANDARD (\d\d)", _text(tree / _CONFIG))
     for header in ("include/ATen/ATen.h", "include/torch/csrc/api/include/torch/all.h"):
-        stated += re.findall(r"__cplusplus < 20(\d\d)\d\dL\s+#\s*error", _text(tree / header))
+        stated += re.findall(r"__cplusplus < 20(\d\d)\d\dL\)*\s+#\s*error", _text(tree / header))
     release = release_numbers(plan.version)
-    return max(map(int, stated), default=14 if release < (2, 1) else 17 if release < (2, 13) else 20)
+    return max(map(int, stated), default=17 if release < (2, 13) else 20)
 
 
 def _text(path: Path) -> str:

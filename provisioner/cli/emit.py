@@ -97,11 +97,13 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
         try:
             os.execvpe(command[0], command, environment)
         except (OSError, ValueError) as error:
-            failure = click.ClickException(
-                f"{command[0]!r} cannot be run: {getattr(error, 'strerror', error)}."
+            reason = getattr(error, "strerror", error)
+            click.echo(
+                f"error: {command[0]!r} cannot be run: {reason}. Check its name and the PATH.", err=True
             )
-            failure.exit_code = 127 if isinstance(error, FileNotFoundError) else 126  # As in a shell.
-            raise failure from None
+            click.get_current_context().exit(
+                127 if isinstance(error, FileNotFoundError) else 126
+            )  # As in sh.
 
 
 def _provision(settings: Settings, reporter: Reporter) -> tuple[flow.Outcome, BuildFlags]:
@@ -114,10 +116,10 @@ def _provision(settings: Settings, reporter: Reporter) -> tuple[flow.Outcome, Bu
 
 
 def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, printed: bool) -> dict[str, str]:
-    from provisioner.emit.environment import build_variables, flags_as_variables
+    from provisioner.emit.environment import as_variables, build_variables
     from provisioner.emit.hooks import hook_tree
 
-    passed_on = flags_as_variables(settings)
+    passed_on = as_variables(settings)
     if printed:  # Output never holds a credential.
         passed_on = {
             name: value

@@ -31,7 +31,7 @@ def libtorch_command(version: str | None, dry_run: bool, as_json: bool, **given:
     settings = load_settings(with_version(given, version))
     with terminal() as reporter:
         if dry_run:
-            choice = flow.choose(settings, reporter)
+            choice = flow.choose(settings, reporter, dry_run=True)
         else:
             outcome = flow.obtain(settings, reporter)
             reporter.note("\n".join(summary.outcome_lines(outcome)))

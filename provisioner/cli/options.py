@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -16,7 +17,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 SOURCES = ("source", "index_url", "find_links", "pytorch_url", "conda_url", "cache_dir", "offline", "timeout")
 SELECTION = ("torch", "flavour", "profile", "nvcc", "platform", "archive", *SOURCES, "locked")
-AXES = ("torch", "flavour", "platform", "profile")
 _COMPLETIONS = {
     "flavour": ("auto", "cpu", *values.KNOWN_FLAVOURS),
     "profile": PROFILES,
@@ -56,6 +56,22 @@ def with_version(given: dict[str, Any], version: str | None) -> dict[str, Any]:
             f"The version is given twice, as {version} and as --torch {given['torch']}.", "Drop one."
         )
     return {**given, "torch": version or given["torch"]}
+
+
+def elf_file(text: str) -> Path:
+    import shutil
+
+    path = values.path(text, Path.cwd())
+    if not path.exists() and (on_path := shutil.which(text)):
+        path = Path(on_path)
+    if not path.is_file():
+        raise UsageError(f"{text} is not a file.", "Name a program or a shared library.")
+    with open(path, "rb") as file:
+        if file.read(4) != b"\x7fELF":
+            raise UsageError(
+                f"{text} is not an ELF file.", "Name a Linux program or shared library, not a script."
+            )
+    return path
 
 
 def _option(name: str, repeated: bool) -> Callable[[F], F]:

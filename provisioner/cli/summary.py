@@ -74,7 +74,7 @@ def plan_lines(choice: Choice, settings: Settings) -> list[str]:
 
 
 def plan_json(choice: Choice, settings: Settings) -> dict[str, Any]:
-    files = [
+    files: list[dict[str, Any]] = [
         {key: getattr(file, key) for key in ("name", "version", "filename", "sha256", "size")}
         | ({} if file == choice.plan.torch else {"pass": None, "needed_by": []})
         for file in _planned(choice.plan, settings)

@@ -109,10 +109,14 @@ def dynamic_strings(path: Path) -> bytes:
 
 
 def uses_cxx11_abi(strings: bytes) -> bool | None:
-    """Which std::string these symbols have; None if none of them has one."""
-    if b"St7__cxx1112basic_string" in strings or b"B5cxx11" in strings:
+    """Which std::string torch's symbols among these have; None if none of them has one.
+
+    Other symbols prove nothing: old-ABI builds carry parts of a newer libstdc++ with them.
+    """
+    symbols = b"\0".join(re.findall(rb"\0(_ZNK?(?:3c10|2at|5torch)[^\0]*)", strings))
+    if b"St7__cxx1112basic_string" in symbols or b"B5cxx11" in symbols:
         return True
-    return False if re.search(rb"_ZNK?Ss|RKSs", strings) else None
+    return False if re.search(rb"(RK|E)Ss", symbols) else None
 
 
 def glibc_needed(strings: bytes) -> tuple[int, ...]:

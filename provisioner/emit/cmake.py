@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from provisioner.emit import quoting
@@ -49,7 +49,7 @@ def _as_groups(args: list[str]) -> list[str]:
     return ["SHELL:" + " ".join('"' + arg.replace('"', '"\'"\'"') + '"' for arg in args)]
 
 
-def _settings(values: dict[str, Iterable[object]]) -> str:
+def _settings(values: Mapping[str, Iterable[object]]) -> str:
     return "".join(f"set({' '.join((name, *map(quoting.cmake, items)))})\n" for name, items in values.items())
 
 

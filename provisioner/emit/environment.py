@@ -8,7 +8,7 @@ from pathlib import Path
 
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags, cannot_carry
-from provisioner.settings.model import FLAG, OPTIONS, Settings
+from provisioner.settings.model import DEFAULT, OPTIONS, Settings
 
 _SEARCH_PATHS = ("CMAKE_PREFIX_PATH", "PKG_CONFIG_PATH", "PATH")
 
@@ -31,11 +31,11 @@ def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
     return variables
 
 
-def flags_as_variables(settings: Settings) -> dict[str, str]:
-    """So that `provision` inside a build script selects the same prefix."""
+def as_variables(settings: Settings, *, from_file: bool = False) -> dict[str, str]:
+    """So that a build selects the same prefix. One in another folder does not see our settings file."""
     variables = {}
     for name, option in OPTIONS.items():
-        if settings.origin(name) == FLAG:
+        if settings.origin(name) != DEFAULT and (from_file or settings.origin(name) != str(settings.file)):
             value = getattr(settings, name)
             if name == "torch":
                 value = value.removeprefix("==").removesuffix(".*") if "," not in value else value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from provisioner.errors import ProvisionError
 from provisioner.report import Reporter
-from provisioner.resolve.lockfile import Lock, read_lock
+from provisioner.resolve.lockfile import Lock, read_lock, required_lock
 from provisioner.resolve.want import Choice, Want
 from provisioner.settings.model import LOCK_NAME, Settings
 from provisioner.store.cache import Cache
@@ -13,12 +13,7 @@ REMEMBERED = "the cache, which remembers this request (--upgrade looks for newer
 
 
 def project_lock(settings: Settings) -> Lock | None:
-    lock = read_lock(settings.lock_path)
-    if lock is None and settings.locked:
-        raise ProvisionError(
-            f"--locked needs {settings.lock_path}, which does not exist.", "Run `provision lock`."
-        )
-    return lock
+    return required_lock(settings.lock_path, "--locked") if settings.locked else read_lock(settings.lock_path)
 
 
 def from_lock(want: Want, reporter: Reporter) -> Choice | None:

@@ -68,6 +68,12 @@ def read_lock(path: Path) -> Lock | None:
         raise ProvisionError(f"{path} is damaged: {problem}.", _REWRITE) from None
 
 
+def required_lock(path: Path, purpose: str) -> Lock:
+    if lock := read_lock(path):
+        return lock
+    raise ProvisionError(f"{purpose} needs {path}, which does not exist.", "Run `provision lock`.")
+
+
 def _build_table(plan: Plan) -> dict[str, object]:
     table = {
         "version": plan.version,

@@ -138,6 +138,9 @@ class PinResolver:
         suffix = f"-cu{self._major}" if self._major < 13 else ""
         for component in unpinned:
             pins.setdefault(component, Pin(f"nvidia-{component}{suffix}", self._same_cuda, by_torch=False))
+        if "cuda-cccl" in pins and self._major == 12 and self._minor < 3:
+            # PyPI's older wheels lack nv/target, without which cuda_fp16.h does not compile.
+            pins["cuda-cccl"] = Pin("nvidia-cuda-cccl-cu12", SpecifierSet("==12.3.*"), by_torch=False)
         return pins, unavailable
 
     def _offer(self, pin: Pin) -> Offer | None:
@@ -171,7 +174,7 @@ class PinResolver:
         if not rows or "cuda-runtime" not in taken:
             return ()
         packages = (
-            Artifact(*filename.rsplit("-", 2)[:2], filename, "conda", size, sha256)
+            Artifact(filename.rsplit("-", 2)[0], filename.split("-")[-2], filename, "conda", size, sha256)
             for filename, size, sha256 in rows
         )
         return (*packages, taken["cuda-runtime"])

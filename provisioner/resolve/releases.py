@@ -58,7 +58,7 @@ def _row(version: str) -> tuple[str, str]:
 
 def architectures(version: str, flavour: str, platform: str) -> list[Capability]:
     row = [row for row in _ARCHITECTURES if row[0] <= cuda_version(flavour)][-1]
-    names = row[2 if platform == "linux-aarch64" else 1].split()
+    names = (row[2] if platform == "linux-aarch64" else row[1]).split()
     if flavour == "cu128" and platform == "linux-x86_64" and (2, 8) <= release_numbers(version) < (2, 11):
         names.insert(0, "7.0")
     return [(int(name[:-2]), int(name[-1])) for name in names]

@@ -21,6 +21,7 @@ FLAG, DEFAULT = "command line", "default"
 @dataclass(frozen=True)
 class Settings:
     project: Path
+    file: Path | None
     cache_dir: Path
     torch: str = ""
     flavour: str = "auto"
@@ -123,7 +124,7 @@ def load_settings(given: Mapping[str, object] | None = None, start: Path | None 
         chosen["offline"], origins["offline"] = True, "NIX_BUILD_TOP"
     if "cache_dir" not in chosen:
         chosen["cache_dir"] = _default_cache_dir()
-    return Settings(project, upgrade=bool((given or {}).get("upgrade")), origins=origins, **chosen)
+    return Settings(project, file, upgrade=bool((given or {}).get("upgrade")), origins=origins, **chosen)
 
 
 def _parse_layer(

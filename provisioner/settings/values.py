@@ -101,6 +101,25 @@ def seconds(text: str) -> float:
     return float(text.rstrip("s"))
 
 
+def duration(text: str) -> float:
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+    found = re.fullmatch(
+        r"(\d+(?:\.\d+)?) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?)",
+        text.strip().lower(),
+    )
+    if not found and text.strip() != "0":
+        raise ValueError(f"{text!r} is not a length of time. Give it a unit, as in 12h, 30d or 4w.")
+    return float(found[1]) * units[found[2][0]] if found else 0
+
+
+def size(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?)b?|b)", text.strip().lower())
+    if not found and text.strip() != "0":
+        raise ValueError(f"{text!r} is not a size. Give it a unit, as in 500MB or 20GB.")
+    power = "kmgt".index(found[2]) + 1 if found and found[2] else 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power) if found else 0
+
+
 def path(text: str, base: Path) -> Path:
     return Path(os.path.abspath(base / os.path.expanduser(text)))
 

@@ -85,7 +85,7 @@ def _add_uv(found: InstallerSettings, project: Path) -> None:
         "extra-index-url": f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_EXTRA_INDEX_URL', '')}".split(),
         "find-links": [link for link in os.environ.get("UV_FIND_LINKS", "").split(",") if link.strip()],
     }
-    defaults = []
+    defaults: list[str] = []
     for table, base in ((environment, Path.cwd()), *_uv_tables(project)):
         table = {**table, **table.get("pip", {})}
         for index in table.get("index", ()):

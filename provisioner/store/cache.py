@@ -59,11 +59,16 @@ class Cache:
             (self.used / tree.name).touch()
 
     def last_use(self, tree: Path) -> float:
-        mark = self.used / tree.name
-        return (mark if mark.exists() else tree).stat().st_mtime
+        for path in (self.used / tree.name, tree):
+            with suppress(FileNotFoundError):
+                return path.stat().st_mtime
+        return 0
 
     def recall(self, request_key: str) -> Plan | None:
         return read_request(self.requests / f"{request_key}.json")
+
+    def remembered(self) -> list[Plan]:
+        return list(filter(None, map(read_request, sorted(self.requests.glob("*.json")))))
 
     def remember(self, request_key: str, plan: Plan) -> None:
         self.requests.mkdir(exist_ok=True)

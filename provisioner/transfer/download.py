@@ -186,6 +186,7 @@ class RemoteFile(File):
         def attempt() -> None:
             nonlocal position, end
             while (end is None or position < end) and not self._abandoned:
+                last: int | None
                 ranged = self._ranges_work is not False and end is not None
                 headers = {"Range": f"bytes={position}-{end - 1}"} if ranged and end else {}
                 with self._http.request(self._url, headers) as reply:
@@ -220,9 +221,12 @@ class RemoteFile(File):
                     elif position < last:
                         raise Transient("the reply is cut short")
 
+        def progress() -> int:
+            return position
+
         for remaining in (2, 1, 0):
             try:
-                return self._http.retrying(self._url, attempt, progress=lambda: position)
+                return self._http.retrying(self._url, attempt, progress=progress)
             except Refused as error:
                 if error.status != 416:
                     raise

@@ -1,0 +1,10 @@
+# isort: skip_file
+import torch
+
+from . import _C_torch_check  # noqa: F401  (first: it explains a torch that does not fit)
+from . import _C  # noqa: F401  (registers the operator)
+
+
+def squareplus(x: torch.Tensor, b: float = 4.0) -> torch.Tensor:
+    """(x + sqrt(x * x + b)) / 2."""
+    return torch.ops.squareplus.forward(x, b)

@@ -1,0 +1,1 @@
+"""A folder that runs anywhere: programs, and the libraries that they load."""

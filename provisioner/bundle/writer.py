@@ -1,0 +1,122 @@
+"""Write a bundle: whole or not at all, and never over a folder that is not one."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from provisioner.bundle.contents import BundleContents
+from provisioner.elf.reader import read_elf
+from provisioner.errors import ProvisionError
+from provisioner.resolve.libc import dotted
+from provisioner.store.cache import in_use
+from provisioner.store.manifest import problem_with, read_manifest
+from provisioner.store.writer import require_space
+
+RECEIPT = "provision-bundle.json"
+
+
+def write_bundle(contents: BundleContents, folder: Path) -> None:
+    assert contents.prefix
+    patchelf = _find_patchelf()
+    _require_ours(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    sources = {*contents.own.values(), *contents.vendor.values()}
+    require_space(folder.parent, sum(path.stat().st_size for path in sources), "The bundle")
+    scratch = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        for part in ("bin", "lib"):
+            (scratch / "new" / part).mkdir(parents=True)
+        with in_use(contents.prefix):
+            _copy_vendors(contents, contents.prefix, scratch / "new")
+        for place, source in contents.own.items():
+            _copy_own(patchelf, source, scratch / "new" / place)
+        _write_receipt(contents, scratch / "new")
+        if folder.exists():
+            folder.rename(scratch / "old")
+        (scratch / "new").rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _find_patchelf() -> str:
+    program = shutil.which("patchelf", path=sysconfig.get_path("scripts")) or shutil.which("patchelf")
+    if program is None:
+        raise ProvisionError(
+            "A bundle needs patchelf.",
+            "Install our extra, as in `pip install '.[bundle]'`, or `pip install patchelf`.",
+        )
+    return program
+
+
+def _require_ours(folder: Path) -> None:
+    if not folder.exists():
+        return
+    try:
+        ours = {RECEIPT, *json.loads((folder / RECEIPT).read_bytes())["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = set()
+    others = sorted(set(_files_in(folder)) - ours) if folder.is_dir() else [folder.name]
+    if others or (not ours and any(folder.iterdir())):
+        held = f" It holds {others[0]}, which would be lost." if others else ""
+        raise ProvisionError(
+            f"{folder} is not a bundle as we made it.{held}", "Choose another folder, or remove it."
+        )
+
+
+def _copy_vendors(contents: BundleContents, prefix: Path, root: Path) -> None:
+    """Copies, not hard links: whoever strips the bundle must not reach the cache."""
+    paths = {source: f"lib/{source.name}" for source in contents.vendor.values()}
+    for source, path in paths.items():
+        shutil.copy(source, root / path)
+    for place, source in contents.vendor.items():
+        if place != paths[source]:
+            (root / place).symlink_to(source.name)
+    unchecked = set(paths.values())
+    for archive in (read_manifest(prefix) or {}).values():
+        taken = unchecked & archive.files.keys()
+        unchecked -= {path for path in taken if not problem_with(root, archive, path)}
+        for path in archive.files if taken else ():
+            if path.startswith("share/licenses/"):
+                copy = root / path.removeprefix("share/")
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(prefix / path, copy)
+    if unchecked:
+        raise ProvisionError(
+            f"{prefix / min(unchecked)} is not as upstream made it.", "Run `provision cache verify --repair`."
+        )
+
+
+def _copy_own(patchelf: str, source: Path, copy: Path) -> None:
+    shutil.copy(source, copy)
+    copy.chmod(copy.stat().st_mode | 0o200)
+    elf = read_elf(copy)
+    if not elf.needed:
+        return
+    # Setting an rpath overwrites the old text, so the cache's path is gone from the file.
+    command = [patchelf, "--force-rpath", "--set-rpath", "$ORIGIN/../lib", str(copy)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise ProvisionError(
+            f"patchelf cannot change {source}: {result.stderr.strip()}", "Check that it is whole."
+        )
+
+
+def _write_receipt(contents: BundleContents, root: Path) -> None:
+    receipt = {
+        "format": 1,
+        "glibc": dotted(contents.glibc),
+        "system_libraries": sorted(contents.system),
+        "driver_libraries": sorted(contents.driver),
+        "excluded": contents.excluded,
+        "files": sorted(_files_in(root)),
+    }
+    (root / RECEIPT).write_text(json.dumps(receipt, indent=2) + "\n", encoding="utf-8")
+
+
+def _files_in(root: Path) -> list[str]:
+    return [str(path.relative_to(root)) for path in root.rglob("*") if path.is_symlink() or not path.is_dir()]

@@ -1,0 +1,75 @@
+"""`provision bundle`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from provisioner.cli.options import elf_file, json_option, settings_options
+from provisioner.cli.terminal import output_json, show, table, terminal
+from provisioner.report import human_size
+from provisioner.settings import values
+
+
+@click.command("bundle")
+@click.argument("binaries", metavar="BINARY...", nargs=-1, required=True, type=click.Path())
+@click.option("-o", "--output", "folder", metavar="DIR", required=True, type=click.Path(),
+              help="A new folder, or a bundle to replace.")  # fmt: skip
+@click.option("--exclude", metavar="LIBRARY", multiple=True,
+              help="Leave out a library that is opened with dlopen; a name or a pattern. May repeat.")  # fmt: skip
+@click.option("--dry-run", is_flag=True, help="List the bundle, and do not write it.")
+@settings_options(())
+@json_option
+def bundle_command(
+    binaries: tuple[str, ...], folder: str, exclude: tuple[str, ...], dry_run: bool, as_json: bool
+) -> None:
+    """Write a folder that runs anywhere: programs and what they load.
+
+    \b
+    Examples:
+      provision bundle build/serve -o dist/serve
+      provision bundle build/serve -o dist/serve --exclude libtorch_cuda_linalg.so
+    """
+    from provisioner.bundle.contents import gather
+    from provisioner.bundle.writer import write_bundle
+    from provisioner.resolve.libc import dotted
+
+    destination = values.path(folder, Path.cwd()).resolve()
+    contents = gather([elf_file(binary) for binary in binaries], [pattern.strip() for pattern in exclude])
+    files = {f"lib/{source.name}": source for source in contents.vendor.values()} | contents.own
+    sizes = dict(
+        sorted(((place, source.stat().st_size) for place, source in files.items()), key=lambda row: -row[1])
+    )
+    glibc = dotted(contents.glibc)
+    if not dry_run:
+        write_bundle(contents, destination)
+    with terminal() as reporter:
+        for name, purpose in contents.excluded.items():
+            reporter.warn(f"without {name}, this may stop working: {purpose}.")
+    if as_json:
+        needs = {
+            "glibc": glibc,
+            "system_libraries": sorted(contents.system),
+            "driver_libraries": sorted(contents.driver),
+        }
+        output_json(
+            {
+                "path": destination,
+                "bytes": sum(sizes.values()),
+                "files": sizes,
+                "excluded": contents.excluded,
+                **needs,
+            }
+        )
+        return
+    show(
+        *table([(place, human_size(size)) for place, size in sizes.items()]),
+        f"{'Would write' if dry_run else 'Wrote'} {human_size(sum(sizes.values()))} to {destination}",
+        f"The target needs glibc {glibc} or newer, and: {', '.join(sorted(contents.system))}",
+        *(
+            [f"For a GPU it needs NVIDIA's driver: {', '.join(sorted(contents.driver))}"]
+            if contents.driver
+            else ()
+        ),
+    )

@@ -1,0 +1,123 @@
+"""`provision cache`: filling it for CI, and looking after it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from provisioner import flow
+from provisioner.cli.options import SELECTION, SOURCES, json_option, settings_options, upgrade_option
+from provisioner.cli.terminal import output, output_json, show, table, terminal
+from provisioner.cli.upkeep import list_command, prune_command, verify_command
+from provisioner.errors import ProvisionError, explaining_os_errors
+from provisioner.report import human_size
+from provisioner.resolve.lockfile import required_lock
+from provisioner.resolve.want import Want
+from provisioner.settings import values
+from provisioner.settings.model import load_settings
+from provisioner.team import matrix
+
+
+@click.group("cache", commands=[list_command, verify_command, prune_command])
+def cache_command() -> None:
+    """Warm, mirror, inspect and prune the cache.
+
+    \b
+    Example:
+      provision cache warm --locked --nvcc
+    """
+
+
+@cache_command.command("dir")
+@settings_options(("cache_dir",))
+def dir_command(**given: Any) -> None:
+    """Print the cache folder. All that is ours lies in provision-v1/ inside it.
+
+    \b
+    Example:
+      du -sh "$(provision cache dir)"
+    """
+    output(load_settings(given).cache_dir)
+
+
+@cache_command.command("warm")
+@click.argument("versions", metavar="[VERSION]...", nargs=-1)
+@settings_options(SELECTION, repeated=matrix.AXES)
+@upgrade_option
+@json_option
+def warm_command(versions: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Fill the cache for a matrix of builds, or for the whole lock.
+
+    \b
+    Examples:
+      provision cache warm --locked --nvcc --profile full --profile build
+      provision cache warm --torch 2.9.1 --torch 2.10 --flavour cpu --flavour cu128
+    """
+    from provisioner.cli.summary import outcome_json
+
+    rows: list[tuple[str, str, str]] = []
+    results: list[dict[str, Any]] = []
+    with terminal() as reporter:
+        entries = list(matrix.entries({**given, "torch": (*versions, *given["torch"])}, reporter))
+        # A full CUDA prefix can give the others most of their files, so those come first.
+        for entry in sorted(
+            entries, key=lambda entry: (entry.settings.profile != "full", not entry.may_be_cuda)
+        ):
+            settings = entry.settings
+            asked = f"torch {entry.choice.plan}" if entry.choice else str(Want(settings))
+            try:
+                with explaining_os_errors():
+                    outcome = flow.obtain(settings, reporter, entry.choice)
+            except ProvisionError as error:
+                reporter.warn(f"{asked} failed. {error}")
+                rows.append((asked, settings.profile, f"failed: {str(error).splitlines()[0]}"))
+                results.append({"request": asked, "profile": settings.profile, "error": str(error)})
+                continue
+            if not entry.choice:
+                matrix.warn_if_auto_gave_cpu(settings, outcome.choice.plan, reporter)
+            result = "cached" if outcome.was_cached else f"downloaded {human_size(outcome.downloaded_bytes)}"
+            rows.append((f"torch {outcome.choice.plan}", settings.profile, result))
+            results.append({"request": asked, "error": None, **outcome_json(outcome)})
+    if as_json:
+        output_json({"entries": results})
+    else:
+        show(*table([("BUILD", "PROFILE", "RESULT"), *rows]))
+    click.get_current_context().exit(int(any(result["error"] for result in results)))
+
+
+@cache_command.command("key")
+@click.argument("versions", metavar="[VERSION]...", nargs=-1)
+@settings_options(SELECTION, repeated=matrix.AXES)
+@upgrade_option
+def key_command(versions: tuple[str, ...], **given: Any) -> None:
+    """Print a key for what `warm` would fill with the same options.
+
+    \b
+    Example:
+      provision cache key --locked --nvcc
+    """
+    with terminal() as reporter:
+        output(matrix.cache_key({**given, "torch": (*versions, *given["torch"])}, reporter))
+
+
+@cache_command.command("mirror")
+@click.argument("folder", metavar="DIR", type=click.Path())
+@settings_options(("archive", *SOURCES, "locked"))
+def mirror_command(folder: str, **given: Any) -> None:
+    """Write the locked archives to a folder, for --find-links or a web server.
+
+    \b
+    Example:
+      provision cache mirror /media/usb/libtorch
+    """
+    from pathlib import Path
+
+    from provisioner.team.mirror import write_mirror
+
+    settings, destination = load_settings(given), values.path(folder, Path.cwd())
+    lock = required_lock(settings.lock_path, "A mirror")
+    with terminal() as reporter:
+        files = write_mirror(lock, destination, settings, reporter)
+        reporter.note(f"Mirrored {len(files)} files, {human_size(sum(file.size or 0 for file in files))}")
+    output(destination)

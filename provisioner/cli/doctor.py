@@ -1,0 +1,101 @@
+"""`provision doctor`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from provisioner.cli.options import SELECTION, elf_file, json_option, settings_options
+from provisioner.cli.terminal import output_json, show, table
+from provisioner.settings.model import load_settings
+
+if TYPE_CHECKING:
+    from provisioner.elf.loader import Node
+
+
+@click.command("doctor")
+@click.argument("binary", required=False, type=click.Path())
+@settings_options(SELECTION)
+@json_option
+def doctor_command(binary: str | None, as_json: bool, **given: Any) -> None:
+    """Explain this host, or what a binary will load and what is wrong.
+
+    BINARY is a program, library or extension, and is not run. Exits with 1 if there is a fault.
+
+    \b
+    Examples:
+      provision doctor
+      provision doctor build/train
+    """
+    from provisioner.doctor import machine
+    from provisioner.doctor.binary import Examination
+    from provisioner.resolve.host import host_graphics
+
+    settings, graphics = load_settings(given), host_graphics()
+    auto = machine.describe_auto(settings, graphics)
+    findings = machine.host_findings(settings, graphics, auto)
+    root = None
+    if binary:
+        examination = Examination(elf_file(binary), os.environ.get("LD_LIBRARY_PATH", ""))
+        root = examination.process.root
+        # The binary's own build is what counts now, not the one that the settings would choose.
+        findings = [*(note for note in findings if not note.is_fault), *examination.findings(graphics)]
+    report: dict[str, Any] = {
+        "host": machine.describe_host(graphics),
+        "settings": machine.describe_settings(settings),
+        "auto": auto,
+        "tree": root and _tree_json(root),
+        "faults": [vars(finding) for finding in findings if finding.is_fault],
+        "notes": [{"kind": note.kind, "message": note.message} for note in findings if not note.is_fault],
+    }
+    if as_json:
+        output_json(report)
+    else:
+        show(
+            *_host_lines(report),
+            *(("", str(root.path), *_tree_lines(root)) if root else ()),
+            "",
+            *_verdict(report),
+        )
+    click.get_current_context().exit(int(bool(report["faults"])))
+
+
+def _host_lines(report: dict[str, Any]) -> Iterator[str]:
+    host, auto = report["host"], report["auto"]
+    gpus = [("GPU", f"{gpu['name']}, compute capability {gpu['capability']}") for gpu in host["gpus"]]
+    rows: list[tuple[object, ...]] = [(name, host[name]) for name in ("platform", "glibc", "driver")]
+    rows += [*(gpus or [("GPU", "none")]), *host["compilers"].items()]
+    yield "Host"
+    yield from (f"  {line}" for line in table([(name, value or "none") for name, value in rows]))
+    yield "Settings"
+    rows = [
+        (key, "-" if entry["value"] is None else entry["value"], f"({entry['origin']})")
+        for key, entry in report["settings"].items()
+    ]
+    yield from (f"  {line}" for line in table(rows))
+    yield f"auto would take {auto['flavour'] or 'nothing'}"
+    yield from (f"  {reason}" for reason in auto["reasons"])
+
+
+def _tree_lines(node: Node, indent: str = "") -> Iterator[str]:
+    for child in node.children:
+        is_last = child is node.children[-1]
+        rule = f"dlopen, {child.rule}" if child.opened else child.rule
+        place = f" => {os.path.normpath(child.path.parent)}" if child.path else ""
+        yield f"{indent}{'`--' if is_last else '|--'} {child.name}{place} [{rule}]"
+        yield from _tree_lines(child, indent + ("    " if is_last else "|   "))
+
+
+def _tree_json(node: Node) -> dict[str, Any]:
+    children = [_tree_json(child) for child in node.children]
+    return {"name": node.name, "path": node.path, "rule": node.rule, "dlopen": node.opened, "loads": children}
+
+
+def _verdict(report: dict[str, Any]) -> Iterator[str]:
+    yield from (f"note: {note['message']}" for note in report["notes"])
+    yield from (f"fault: {fault['message']}\n  fix: {fault['fix']}" for fault in report["faults"])
+    if not report["faults"]:
+        yield "No faults found."

@@ -1,0 +1,45 @@
+"""`provision lock`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from provisioner.cli.options import SELECTION, settings_options
+from provisioner.cli.terminal import output, terminal
+from provisioner.settings.model import load_settings
+from provisioner.store.cache import replace_text
+
+
+@click.command("lock")
+@click.argument("versions", metavar="[VERSION]...", nargs=-1)
+@settings_options(SELECTION, repeated=("torch", "flavour", "platform", "profile"))
+@click.option("--upgrade", is_flag=True, help="Choose every build again, and accept the files now on offer.")
+@click.option("--dry-run", is_flag=True, help="Print the lock, and do not write it.")
+def lock_command(versions: tuple[str, ...], dry_run: bool, **given: Any) -> None:
+    """Write libtorch.lock, which pins every byte.
+
+    A lock serves every profile, with or without nvcc. With --locked it is only checked.
+
+    \b
+    Examples:
+      provision lock --torch 2.9.1 --flavour cpu --flavour cu128
+      provision lock --upgrade
+    """
+    from provisioner.team.locking import make_lock
+
+    with terminal() as reporter:
+        lock = make_lock({**given, "torch": (*versions, *given["torch"])}, reporter)
+        path, text = load_settings().lock_path, lock.to_text()
+        if dry_run:
+            output(text.removesuffix("\n"))
+            return
+        is_current = given["locked"] or (path.exists() and path.read_text(encoding="utf-8-sig") == text)
+        if not is_current:
+            replace_text(path, text)
+        builds = (
+            f"  torch {plan}" + (f", cut from the {plan.cut_from} build" if plan.cut_from else "")
+            for plan in lock.plans
+        )
+        reporter.note("\n".join((f"{path} is up to date" if is_current else f"Wrote {path}", *builds)))

@@ -1,0 +1,171 @@
+"""`provision cache list`, `verify` and `prune`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from provisioner import flow
+from provisioner.cli.options import SOURCES, json_option, settings_options
+from provisioner.cli.terminal import output_json, show, table, terminal
+from provisioner.errors import ProvisionError, explaining_os_errors
+from provisioner.plan import PROFILES
+from provisioner.report import human_size
+from provisioner.resolve.lockfile import required_lock
+from provisioner.settings import values
+from provisioner.settings.model import load_settings
+from provisioner.store.cache import Cache
+
+
+@click.command("list")
+@settings_options(("cache_dir",))
+@json_option
+def list_command(as_json: bool, **given: Any) -> None:
+    """Show each prefix and compiler, its disk use and its last use.
+
+    \b
+    Example:
+      provision cache list
+    """
+    from provisioner.store.prune import leftovers
+    from provisioner.store.usage import Usage
+
+    cache = Cache(load_settings(given).cache_dir)
+    trees, unfinished = cache.trees(), leftovers(cache)
+    usage = Usage([*trees, *unfinished])
+    listed = [
+        {
+            "path": tree,
+            "bytes": usage.size(tree),
+            "unshared_bytes": usage.own_size(tree),
+            "last_use": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(cache.last_use(tree))),
+        }
+        for tree in trees
+    ]
+    left_over = sum(map(usage.own_size, unfinished))
+    if as_json:
+        output_json({"trees": listed, "leftover_bytes": left_over, "total_bytes": usage.total})
+        return
+    rows = [
+        (tree.name, human_size(usage.size(tree)), human_size(usage.own_size(tree)), entry["last_use"])
+        for tree, entry in zip(trees, listed, strict=True)
+    ]
+    unfinished_part = f", of which {human_size(left_over)} is from unfinished runs" if left_over else ""
+    show(*table([("NAME", "SIZE", "UNSHARED", "LAST USE"), *rows]))
+    show(f"{human_size(usage.total)} on disk in {cache.root}{unfinished_part}")
+
+
+@click.command("verify")
+@click.option("--repair", is_flag=True, help="Restore what is damaged, at the same path.")
+@settings_options(("archive", *SOURCES))
+@json_option
+def verify_command(repair: bool, as_json: bool, **given: Any) -> None:
+    """Find changed and missing files. Exits with 1 if any remain.
+
+    \b
+    Example:
+      provision cache verify --repair
+    """
+    from provisioner.store.manifest import find_damage
+
+    settings = load_settings(given)
+    results: list[dict[str, Any]] = []
+    with terminal() as reporter:
+        for tree in Cache(settings.cache_dir).trees():
+            damage, repaired = find_damage(tree), False
+            if damage and repair:
+                try:
+                    with explaining_os_errors():
+                        flow.repair(tree, settings, reporter)
+                    repaired = not find_damage(tree)
+                except ProvisionError as error:
+                    reporter.warn(f"{tree.name} cannot be repaired. {error}")
+            results.append({"path": tree, "damage": damage, "repaired": repaired})
+    remaining = [result for result in results if result["damage"] and not result["repaired"]]
+    if as_json:
+        output_json({"trees": results})
+    else:
+        for result in results:
+            verdict = "repaired" if result["repaired"] else "damaged" if result["damage"] else "ok"
+            problems = [f"  {problem}: {path}" for path, problem in result["damage"].items()]
+            more = [f"  and {len(problems) - 20} more"] if len(problems) > 20 else []
+            show(f"{result['path'].name}: {verdict}", *problems[:20], *more)
+        if remaining and not repair:
+            show("Restore them with `provision cache verify --repair`.")
+    click.get_current_context().exit(int(bool(remaining)))
+
+
+def _parsed_by(
+    parse: Callable[[str], float],
+) -> Callable[[click.Context, click.Parameter, str | None], float | None]:
+    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+@click.command("prune")
+@click.option("--older-than", metavar="AGE", callback=_parsed_by(values.duration),
+              help="Also remove prefixes last used longer ago than this, such as 30d.")  # fmt: skip
+@click.option("--max-size", metavar="SIZE", callback=_parsed_by(values.size),
+              help="Also remove the least recently used, down to this size, such as 20GB.")  # fmt: skip
+@click.option("--ci", is_flag=True, help="Also remove all that the project's lock does not need.")
+@click.option("--force", is_flag=True, help="Do not spare what was used in the last hour.")
+@click.option("--dry-run", is_flag=True, help="Say what would go.")
+@settings_options(("cache_dir",))
+@json_option
+def prune_command(
+    older_than: float | None,
+    max_size: int | None,
+    ci: bool,
+    force: bool,
+    dry_run: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Remove leftovers, and prefixes only when asked.
+
+    A program that was linked against a prefix stops working until that prefix is provisioned again.
+
+    \b
+    Examples:
+      provision cache prune
+      provision cache prune --older-than 30d --dry-run
+    """
+    from provisioner.store.prune import Policy, prune
+    from provisioner.store.writer import Writer
+
+    settings, keep = load_settings(given), None
+    if ci:
+        plans = required_lock(settings.lock_path, "--ci").plans
+        keep = frozenset(
+            name for plan in plans for name in (*map(plan.prefix_name, PROFILES), plan.toolkit_name)
+        )
+    with terminal() as reporter:
+        pruned = prune(
+            Writer(Cache(settings.cache_dir), reporter), Policy(older_than, max_size, keep, force, dry_run)
+        )
+    if as_json:
+        removed = [{"path": path, "freed_bytes": size} for path, size in pruned.removed.items()]
+        spared = [{"path": path, "reason": reason} for path, reason in pruned.spared.items()]
+        output_json(
+            {"dry_run": dry_run, "removed": removed, "spared": spared, "total_bytes": pruned.size_left}
+        )
+        return
+    verb, total = ("Would remove", "Would free") if dry_run else ("Removed", "Freed")
+    show(
+        *(f"{verb} {_name(path)} ({human_size(size)})" for path, size in pruned.removed.items()),
+        *(f"Kept {_name(path)}: {reason}" for path, reason in pruned.spared.items()),
+        f"{total} {human_size(sum(pruned.removed.values()))}, leaving {human_size(pruned.size_left)}",
+    )
+
+
+def _name(path: Path) -> str:
+    return f"{path.parent.name}/{path.name}"

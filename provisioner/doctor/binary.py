@@ -1,0 +1,209 @@
+"""The faults of one program or extension."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from provisioner import libraries
+from provisioner.doctor.findings import Finding
+from provisioner.doctor.machine import gpu_findings
+from provisioner.elf.linkage import follow_dlopen, is_optional
+from provisioner.elf.loader import Node, Process
+from provisioner.elf.reader import MACHINES, dynamic_strings, glibc_needed, uses_cxx11_abi
+from provisioner.elf.stub import is_stub
+from provisioner.errors import UsageError
+from provisioner.resolve import host
+from provisioner.resolve.host import Graphics
+from provisioner.resolve.libc import dotted
+
+_RELINK = "Link it again with `provision emit ldflags`, or under `provision exec`."
+
+
+class Examination:
+    def __init__(self, path: Path, library_path: str) -> None:
+        self.process = Process(path, library_path)
+        assert self.process.root.elf
+        if self.process.root.elf.machine != MACHINES.get(host.host_platform()):
+            raise UsageError(
+                f"{path} is for another processor.", "Examine it on the machine that will run it."
+            )
+        follow_dlopen(self.process)
+        self._loaded = [(node, node.path) for node in self.process.nodes if node.path]
+        self._strings = cache(dynamic_strings)
+        torch = {
+            libraries.stem(node.name): path for node, path in self._loaded if libraries.is_torch(node.name)
+        }
+        self._torch = torch
+        # The folder of the libtorch that the file gets, by which the rest is judged.
+        self._home = next(
+            (torch[name].resolve().parent for name in ("torch_cpu", "c10") if name in torch), None
+        )
+
+    def findings(self, graphics: Graphics) -> list[Finding]:
+        checks = (
+            self._missing,
+            self._two_libtorches,
+            self._strays,
+            self._stubs,
+            self._dropped_cuda,
+            self._mixed_abi,
+            self._old_glibc,
+        )
+        found = [finding for check in checks for finding in check()]
+        if "torch_cuda" in self._torch and graphics.gpus and (build := self._build()):
+            found += gpu_findings(*build, graphics)
+        return found
+
+    def _missing(self) -> Iterator[Finding]:
+        root = self.process.root
+        assert root.elf
+        # Its rpath reaches pip's torch only once it is installed; before that, `import torch` serves.
+        expects_import = (
+            not root.elf.interpreter and b"\0PyInit_" in self._strings(root.path) and self._home is None
+        )
+        points_at_cache = any(
+            folder.startswith("/") for folder in (*root.elf.rpath, *(root.elf.runpath or ()))
+        )
+        for node in self.process.nodes:
+            if node.path or not node.parent or is_optional(node):
+                continue
+            problem = f"{node.name}, which {node.parent.name} needs, is not found."
+            is_vendors = libraries.is_torch(node.name) or libraries.component_of_library(node.name)
+            if libraries.is_driver(node.name):
+                yield Finding("no-driver", f"{problem} It comes with NVIDIA's driver.")
+            elif is_vendors and expects_import and not points_at_cache:
+                yield Finding("missing-library", problem, "Install it beside torch, and import torch first.")
+            elif is_vendors:
+                yield Finding(
+                    "missing-library",
+                    problem,
+                    f"If its prefix was pruned, provision that build again. {_RELINK}",
+                )
+            else:
+                yield Finding(
+                    "missing-library",
+                    problem,
+                    "Install the package that has it, or add its folder to the rpath.",
+                )
+
+    def _two_libtorches(self) -> Iterator[Finding]:
+        examples = {
+            path.resolve().parent: name for name, path in self._torch.items() if not self._is_stub(path)
+        }
+        # Under one SONAME only the first is loaded, though another library's search leads elsewhere.
+        for node, _ in self._loaded:
+            for name in filter(libraries.is_torch, node.elf.needed if node.elf else ()):
+                own = next(
+                    (hit for hit in self.process.search(node, name) if hit[2].endswith(f" of {node.name}")),
+                    None,
+                )
+                if own and self._home and not _same_file(own[0], self._home / name):
+                    examples.setdefault(
+                        own[0].resolve().parent, f"{libraries.stem(name)}, wanted by {node.name}"
+                    )
+        if len(examples) > 1:
+            places = "; ".join(f"{folder} (lib{name})" for folder, name in examples.items())
+            fix = "Build every part against one prefix, and take any libtorch off LD_LIBRARY_PATH."
+            yield Finding("two-libtorches", f"Two libtorches would be mixed: {places}.", fix)
+        for node, path in self._loaded:
+            if libraries.stem(node.name) == "torch_cpu" and (meant := self._shadowed_by(node, path)):
+                fix = f"Take {path.parent} off LD_LIBRARY_PATH. {_RELINK}"
+                yield Finding("two-libtorches", f"LD_LIBRARY_PATH puts {path} in place of {meant}.", fix)
+
+    def _strays(self) -> Iterator[Finding]:
+        for node, path in self._loaded:
+            if not libraries.component_of_library(node.name) or self._is_at_home(path):
+                continue
+            own = self._home / node.name if self._home and (self._home / node.name).exists() else None
+            if node.rule == "LD_LIBRARY_PATH" and (meant := own or self._shadowed_by(node, path)):
+                message = (
+                    f"{node.name} comes from {path.parent} through LD_LIBRARY_PATH, in place of {meant}."
+                )
+                yield Finding("shadowed-library", message, f"Take {path.parent} off LD_LIBRARY_PATH.")
+            elif self._home:
+                message = f"{node.name} comes from {path.parent} ({node.rule}), outside the libtorch in {self._home}."
+                fix = _RELINK if own else f"Its version is not one that this torch pins. {_RELINK}"
+                yield Finding("outside-prefix", message, fix)
+
+    def _stubs(self) -> Iterator[Finding]:
+        if stubs := [node.name for node, path in self._loaded if self._is_stub(path)]:
+            message = f"Empty link stubs would load in place of {', '.join(stubs)}."
+            yield Finding(
+                "link-stub", message, "Take their folder off the rpath, or link with --profile full."
+            )
+
+    def _dropped_cuda(self) -> Iterator[Finding]:
+        assert self.process.root.elf
+        is_program = self.process.root.elf.interpreter is not None
+        is_linked = any(libraries.stem(node.name) == "torch_cuda" for node in self.process.nodes)
+        # A library leaves that to its program, and pip's torch loads it on import.
+        if is_program and self._home and (self._home / "libtorch_cuda.so").exists() and not is_linked:
+            message = (
+                "This libtorch has CUDA, but libtorch_cuda.so is not linked: --as-needed has dropped it."
+            )
+            yield Finding("cuda-dropped", message, _RELINK)
+
+    def _mixed_abi(self) -> Iterator[Finding]:
+        theirs = uses_cxx11_abi(self._strings(self._torch["c10"])) if "c10" in self._torch else None
+        for node, path in self._loaded:
+            is_client = (
+                node.elf
+                and any(map(libraries.is_torch, node.elf.needed))
+                and not libraries.is_torch(node.name)
+            )
+            if theirs is not None and is_client and uses_cxx11_abi(self._strings(path)) == (not theirs):
+                message = f"{node.name} has _GLIBCXX_USE_CXX11_ABI={int(not theirs)}, and libtorch has {int(theirs)}."
+                yield Finding("mixed-abi", message, "Compile it again with `provision emit cflags`.")
+
+    def _old_glibc(self) -> Iterator[Finding]:
+        glibc = host.host_glibc()
+        needs = [
+            (glibc_needed(self._strings(path)), node.name)
+            for node, path in self._loaded
+            if not libraries.is_system(node.name)
+        ]
+        needed, name = max(needs, default=((), ""))
+        if glibc and needed[:2] > glibc[:2]:
+            message = f"{name} needs glibc {dotted(needed)}, and this host has {dotted(glibc)}."
+            yield Finding(
+                "old-glibc", message, "Run it on a newer system, or build it on one as old as this."
+            )
+
+    def _shadowed_by(self, node: Node, path: Path) -> Path | None:
+        """The file that the requester's own RUNPATH leads to, where LD_LIBRARY_PATH got in first."""
+        if node.rule != "LD_LIBRARY_PATH" or not node.parent:
+            return None
+        hits = (
+            hit for hit, _, rule in self.process.search(node.parent, node.name) if rule.startswith("RUNPATH")
+        )
+        meant = next(hits, None)
+        return None if meant is None or _same_file(meant, path) else meant
+
+    def _is_at_home(self, path: Path) -> bool:
+        if self._home is None:
+            return False
+        is_pips = self._home.parent.name == "torch"  # Its NVIDIA wheels are its neighbours in site-packages.
+        inside = (
+            self._home.parents[1] if is_pips and (self._home.parent / "version.py").exists() else self._home
+        )
+        return path.resolve().is_relative_to(inside) or _same_file(path, self._home / path.name)
+
+    def _is_stub(self, path: Path) -> bool:
+        return path.stat().st_size < 4096 and is_stub(path.read_bytes())
+
+    def _build(self) -> tuple[str, str] | None:
+        """The version and flavour of a prefix, an unpacked zip or pip's torch."""
+        for name in ("build-version", "version.py") if self._home else ():
+            file = (self._home or Path()).parent / name
+            if file.is_file() and (
+                found := re.search(r"(\d[\w.]*)\+(cu\d{3})", file.read_text(errors="replace"))
+            ):
+                return found[1], found[2]
+        return None
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    return other.exists() and one.samefile(other)

@@ -1,0 +1,34 @@
+"""All that a torch program loads: what it links, and what those libraries open with dlopen."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from provisioner import libraries
+from provisioner.elf.loader import Node, Process
+
+
+def follow_dlopen(process: Process) -> None:
+    """A library's parts are known by lying beside it, but the loader's rules decide which copy it gets."""
+    for node in process.nodes:  # The list grows as it is walked.
+        if node.path and any(owner == libraries.stem(node.name) for owner, _, _ in libraries.OPENED):
+            for name in libraries.opened_by(node.name, _sonames_beside(node.path)):
+                process.dlopen(node, name)
+
+
+def is_optional(node: Node) -> bool:
+    """Whether it loads only for a plugin that needs MPI, UCX or RDMA."""
+    return any(libraries.is_plugin(each.name) for each in node.ancestry)
+
+
+def _sonames_beside(library: Path) -> list[str]:
+    names = [
+        path.name for path in library.parent.iterdir() if libraries.is_shared(path.name) and path.is_file()
+    ]
+    # Of libx.so, libx.so.9 and libx-c3a75b33.so.9, dlopen asks for libx.so.9.
+    best: dict[str, str] = {}
+    for name in sorted(
+        names, key=lambda name: (libraries.unhashed(name) != name, name.endswith(".so"), len(name))
+    ):
+        best.setdefault(libraries.stem(name), name)
+    return sorted(best.values())

@@ -1,0 +1,192 @@
+"""The commands that turn one extension's sources into its shared library."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from provisioner.emit.flags import BuildFlags
+from provisioner.extension import architectures, compilers
+from provisioner.extension.ninja import Step
+from provisioner.extension.nvcc import Nvcc, check_host
+from provisioner.plan import short_hash
+
+NVCC_ARGS = (
+    "-D__CUDA_NO_HALF_OPERATORS__",
+    "-D__CUDA_NO_HALF_CONVERSIONS__",
+    "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
+    "-D__CUDA_NO_HALF2_OPERATORS__",
+    "--expt-relaxed-constexpr",
+)
+
+
+@dataclass(frozen=True)
+class Module:
+    """An extension as its project describes it."""
+
+    name: str
+    sources: list[str]
+    uses_cuda: bool
+    limited_api: bool
+    preprocessor_args: list[str]
+    # By "cxx", "nvcc" and "nvcc_dlink".
+    compile_args: dict[str, list[str]]
+    depends: list[str] = field(default_factory=list)
+    objects: list[str] = field(default_factory=list)
+    library_dirs: list[str] = field(default_factory=list)
+    libraries: list[str] = field(default_factory=list)
+    rpaths: list[str] = field(default_factory=list)
+    link_args: list[str] = field(default_factory=list)
+
+    @property
+    def has_kernels(self) -> bool:
+        return any(source.endswith(".cu") for source in self.sources)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    flags: BuildFlags
+    folder: Path
+    nvcc: Nvcc | None
+    debug: bool
+    # Where pip's torch is, for a library that stays in the source tree and cannot reach it by $ORIGIN.
+    torch_site: Path | None
+
+    def output(self, module: Module) -> str:
+        return str(self.folder / module.name / "module.so")
+
+    def steps(self, module: Module) -> list[Step]:
+        (self.folder / module.name).mkdir(parents=True, exist_ok=True)
+        nvcc_command = self._nvcc_command(module) if module.has_kernels else []
+        steps = [self._compile(module, source, nvcc_command) for source in dict.fromkeys(module.sources)]
+        objects = [step.output for step in steps]
+        if nvcc_command and (args := module.compile_args.get("nvcc_dlink")):
+            output = str(self.folder / module.name / "device-link.o")
+            folders = (f"-L{folder}" for folder in module.library_dirs)
+            shared = [arg for arg in nvcc_command if not arg.startswith(("-dc", "--device-c", "-rdc"))]
+            steps.append(Step([*shared, "-dlink", *objects, *folders, *args, "-o", output], output, objects))
+            objects = [*objects, output]
+        return [*steps, self._link(module, [*objects, *module.objects])]
+
+    def _compile(self, module: Module, source: str, nvcc_command: list[str]) -> Step:
+        output = str(self.folder / module.name / f"{Path(source).stem}-{short_hash(source)[:6]}.o")
+        is_nvcc, users = source.endswith(".cu"), module.compile_args["cxx"]
+        if is_nvcc:
+            command = [*compilers.nvcc_launcher(), *nvcc_command]
+        else:
+            is_c = source.endswith(".c")
+            launcher, program = compilers.compiler("CC" if is_c else "CXX")
+            from_environment = compilers.words_of("CPPFLAGS", "CFLAGS", *(() if is_c else ("CXXFLAGS",)))
+            command = [*launcher, *program, "-fPIC", "-fwrapv", *self._optimising, *self._common(module)]
+            standard, args = self._standard([*from_environment, *users])
+            command += [] if self.debug else ["-DNDEBUG"]  # As Python's own flags do.
+            command += args if is_c else [*args, standard]
+        command += ["-MMD", "-MF", f"{output}.d", "-c", source, "-o", output]
+        return Step(command, output, [source, *module.depends], f"{output}.d", is_nvcc)
+
+    def _nvcc_command(self, module: Module) -> list[str]:
+        assert self.nvcc
+        standard, users = self._standard(module.compile_args["nvcc"])
+        program = self.nvcc.program
+        if program.is_relative_to(self.nvcc.home):
+            program = self._alias("cuda", self.nvcc.home) / program.relative_to(self.nvcc.home)
+        command = [str(program), standard]
+        if not any(arg.startswith(("-ccbin", "--compiler-bindir")) for arg in users):
+            command += ["-ccbin", compilers.nvcc_host_compiler()]
+        gencode = architectures.gencode_args(self.flags.plan, self.nvcc, users)
+        check_host(self.nvcc, [*command, *gencode[:1], *_host_choices(users)], self.folder)
+        optimising = [] if any(re.match(r"-O\d", arg) for arg in users) else self._optimising
+        return [
+            *command,
+            "-Xcompiler",
+            "-fPIC",
+            *NVCC_ARGS,
+            *optimising,
+            *self._common(module),
+            *gencode,
+            *users,
+        ]
+
+    def _common(self, module: Module) -> list[str]:
+        defines = [*self.flags.defines, "TORCH_API_INCLUDE_EXTENSION_H"]
+        defines.append(f"TORCH_EXTENSION_NAME={module.name.rpartition('.')[2]}")
+        defines += ["PROVISION_WITH_CUDA"] if module.uses_cuda else []
+        args = [*(f"-D{define}" for define in defines), *module.preprocessor_args]
+        # As system folders, ours come after nvcc's own, whose crt/ headers must match that nvcc.
+        prefix = self._alias("libtorch", self.flags.prefix)
+        for folder in self.flags.include_dirs:
+            args += ["-isystem", str(prefix / folder.relative_to(self.flags.prefix))]
+        return args
+
+    def _alias(self, name: str, target: Path) -> Path:
+        """nvcc passes paths through a shell and splits them at commas, so it gets a plain link."""
+        link = self.folder / f"{name}-{short_hash(str(target))[:6]}"
+        if not link.is_symlink():
+            link.symlink_to(target)
+        return link
+
+    @property
+    def _optimising(self) -> list[str]:
+        return ["-g", "-O0"] if self.debug else ["-O3"]
+
+    def _standard(self, args: list[str]) -> tuple[str, list[str]]:
+        """The project's C++ standard, unless torch's headers need a newer one; and the other arguments."""
+        joined = re.sub(r"(^|\0)(--?std)\0", r"\1\2=", "\0".join(args)).split("\0") if args else []
+        stated = [found for arg in joined if (found := re.fullmatch(r"--?std=(c|gnu)\+\+(\w\w)", arg))]
+        others = [arg for arg in joined if arg not in {found[0] for found in stated}]
+        needed = max(self.flags.cxx_standard, 17)
+        dialect, year = stated[-1].groups() if stated else ("c", str(needed))
+        number = int(year) if year.isdigit() else {"1z": 17, "2a": 20, "2b": 23, "2c": 26}.get(year, 14)
+        return f"-std={dialect}++{year if needed <= number < 90 else needed}", others
+
+    def _link(self, module: Module, objects: list[str]) -> Step:
+        flags, output = self.flags, self.output(module)
+        ours = [name for name in flags.torch_libraries if module.uses_cuda or "cuda" not in name]
+        ours += ["cudart"] if module.uses_cuda else []
+        if flags.can_run and not flags.is_macos:
+            ours = list(dict.fromkeys((*ours, *flags.kept_libraries)))
+        elif not module.limited_api and not flags.is_macos:
+            ours.append("torch_python")
+        theirs = [name for name in module.libraries if name not in (*ours, "torch_python")]
+        # An empty stub defines no symbol, so --as-needed would drop it.
+        kept = [*ours, *(name for name in theirs if name == "cuda" or name in flags.site_folders)]
+
+        folders: list[Path | str] = [flags.library_dir, flags.stub_dir, *module.library_dirs]
+        folders += [self.nvcc.home / "lib64", self.nvcc.home / "lib"] if self.nvcc else []
+        kind = ["-bundle", "-undefined", "dynamic_lookup"] if flags.is_macos else ["-shared"]
+        command = [*compilers.compiler("CXX").command, *kind, *objects, "-o", output]
+        command += [f"-L{folder}" for folder in folders if os.path.isdir(folder)]
+        command += flags.keep_args(tuple(kept)) or [f"-l{name}" for name in ours]
+        command += [f"-l{name}" for name in theirs]
+        command += flags.rpath_args([*self._rpaths(module, kept), *filter(self._may_be_rpath, module.rpaths)])
+        extra = [*compilers.words_of("LDFLAGS"), *module.link_args]
+        command += [arg for arg in extra if not arg.startswith("-Wl,-rpath") or self._may_be_rpath(arg)]
+        return Step(command, output, objects)
+
+    def _rpaths(self, module: Module, linked: list[str]) -> list[str]:
+        flags = self.flags
+        if flags.can_run:
+            return [str(flags.library_dir)]
+        inside = ["torch/lib", *(flags.site_folders[name] for name in linked if name in flags.site_folders)]
+        site = ("@loader_path" if flags.is_macos else "$ORIGIN") + "/.." * module.name.count(".")
+        return [f"{root}/{folder}" for root in (site, self.torch_site) if root for folder in inside]
+
+    def _may_be_rpath(self, text: str) -> bool:
+        """Through an rpath into the cache, the loader or auditwheel would take a stub for the library."""
+        cache = self.flags.prefix.parents[1]
+        is_stubs = str(self.flags.stub_dir) in text
+        return str(cache) not in text or (
+            self.flags.can_run and str(self.flags.prefix) in text and not is_stubs
+        )
+
+
+def _host_choices(args: list[str]) -> list[str]:
+    """Those of the project's nvcc arguments that decide whether the host compiler is accepted."""
+    chosen = []
+    for before, arg in zip(["", *args], args, strict=False):
+        is_option = re.match(r"-ccbin|--compiler-bindir|--?allow-unsupported-compiler", arg)
+        if is_option or before in ("-ccbin", "--compiler-bindir"):
+            chosen.append(arg)
+    return chosen

@@ -1,0 +1,140 @@
+"""Remove what is ours and no longer needed."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from provisioner.plan import PROFILES
+from provisioner.store import locks
+from provisioner.store.cache import TREE_NAME, Cache, entries, read_request
+from provisioner.store.facts import FACTS
+from provisioner.store.manifest import MANIFEST, read_manifest
+from provisioner.store.usage import Usage
+from provisioner.store.writer import STAGING_NAME, Writer
+
+RECENT_SECONDS = 3600
+_PART_NAME = re.compile(r".+-[0-9a-f]{12}\.part")
+_HOOK_NAME = re.compile(rf"{TREE_NAME.pattern}-[0-9a-f]{{12}}")
+_LOCK_NAME = re.compile(r".*[0-9a-f]{12}\.lock")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """With nothing set, only leftovers go: users' binaries point into prefixes."""
+
+    older_than: float | None = None
+    max_size: int | None = None
+    only_keep: frozenset[str] | None = None
+    force: bool = False
+    dry_run: bool = False
+
+
+@dataclass
+class Pruned:
+    removed: dict[Path, int] = field(default_factory=dict)  # and the bytes that each freed
+    spared: dict[Path, str] = field(default_factory=dict)  # and why
+    size_left: int = 0
+
+
+def leftovers(cache: Cache) -> list[Path]:
+    return [*entries(cache.staging, STAGING_NAME), *entries(cache.downloads, _PART_NAME)]
+
+
+def prune(writer: Writer, policy: Policy) -> Pruned:
+    cache, result, now = writer.cache, Pruned(), time.time()
+    trees, unfinished = sorted(cache.trees(), key=cache.last_use), leftovers(cache)
+    usage = Usage([*trees, *unfinished])
+
+    def remove_unless(reason: str | None, path: Path, guards: list[Path]) -> None:
+        with ExitStack() as held:
+            try:
+                if not reason and not all(held.enter_context(locks.if_unused(guard)) for guard in guards):
+                    reason = "it is in use"
+                if not reason and not policy.dry_run:
+                    _remove(writer, path)
+            except PermissionError:
+                reason = "it is another user's"
+            except FileNotFoundError:
+                pass  # Its own run, or another prune, was quicker.
+        if reason:
+            result.spared[path] = reason
+        else:
+            result.removed[path] = usage.remove(path)
+
+    def is_recent(moment: float) -> bool:
+        return now - moment < RECENT_SECONDS and not policy.force
+
+    for path in unfinished:
+        with suppress(FileNotFoundError):
+            if path.parent == cache.downloads:
+                is_wanted = is_recent(path.stat().st_mtime) and policy.only_keep is None
+                remove_unless("a run in the last hour may resume it" if is_wanted else None, path, [path])
+            else:
+                is_unknown = not writer.has_locks and is_recent(path.stat().st_mtime)
+                remove_unless(
+                    "it may be in use" if is_unknown else None, path, [cache.locks / f"{path.name}.lock"]
+                )
+    for tree in trees:
+        last_use = cache.last_use(tree)
+        if (
+            (policy.older_than is not None and now - last_use > policy.older_than)
+            or (policy.only_keep is not None and tree.name not in policy.only_keep)
+            or (policy.max_size is not None and usage.total > policy.max_size)
+        ):
+            reason = "it was used in the last hour" if is_recent(last_use) else _foreign_file_in(tree)
+            remove_unless(reason, tree, [tree / FACTS, cache.locks / f"{tree.name}.lock"])
+    if not policy.dry_run:
+        _remove_orphans(cache, now)
+    result.size_left = usage.total
+    return result
+
+
+def _foreign_file_in(tree: Path) -> str | None:
+    manifest = read_manifest(tree)
+    if manifest is None:
+        return "it has no manifest to tell our files from others; try `provision cache verify --repair`"
+    ours = {MANIFEST, *(path for contents in manifest.values() for path in contents.paths)}
+    for folder, _, names in os.walk(tree):
+        for name in names:
+            if (path := os.path.relpath(f"{folder}/{name}", tree)) not in ours:
+                return f"it holds {path}, which we did not put there"
+    return None
+
+
+def _remove(writer: Writer, path: Path) -> None:
+    if path.is_dir():
+        with writer.scratch() as scratch:
+            path.rename(scratch / "removed")  # Gone at once, so that no reader sees a part of it.
+    else:
+        path.with_suffix(".journal").unlink(missing_ok=True)
+        path.unlink()
+
+
+def _remove_orphans(cache: Cache, now: float) -> None:
+    """The small files that belong to a tree, or a run, that is gone."""
+    names = {tree.name for tree in cache.trees()}
+    for hooks in entries(cache.hooks, _HOOK_NAME):
+        if hooks.name.rpartition("-")[0] not in names:
+            shutil.rmtree(hooks, ignore_errors=True)
+    for path in _orphaned_files(cache, names, now):
+        with suppress(OSError), locks.if_unused(path) as unused:
+            if unused:
+                path.unlink()
+
+
+def _orphaned_files(cache: Cache, names: set[str], now: float) -> Iterator[Path]:
+    yield from (mark for mark in entries(cache.used, TREE_NAME) if mark.name not in names)
+    yield from (*entries(cache.locks, _LOCK_NAME), *entries(cache.downloads, _LOCK_NAME))
+    for request in entries(cache.requests, re.compile(r"[0-9a-f]{12}\.json|\.[0-9a-f]{16}\.tmp")):
+        with suppress(FileNotFoundError):
+            plan = read_request(request)
+            is_old = now - request.stat().st_mtime > RECENT_SECONDS
+            if is_old and (plan is None or names.isdisjoint(map(plan.prefix_name, PROFILES))):
+                yield request

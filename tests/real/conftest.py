@@ -1,0 +1,90 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.commands import REPOSITORY, isolate, run
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    """One cache for all real checks. PROVISION_TEST_CACHE names one to keep between runs."""
+    if kept := os.environ.get("PROVISION_TEST_CACHE"):
+        yield Path(kept)
+    else:
+        folder = tmp_path_factory.mktemp("cache")
+        yield folder
+        shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def real_environment(shared_cache, tmp_path_factory):
+    before = dict(os.environ)
+    isolate(os.environ, tmp_path_factory.mktemp("home"), keep_network=True)
+    os.environ.update(LIBTORCH_HOME=str(shared_cache), PROVISION_SOURCE="index")
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def environment(tmp_path, monkeypatch):
+    """Replaces the default suite's. What a check leaves can be gigabytes."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture
+def no_system_nvcc(tmp_path, monkeypatch):
+    """A PATH that has everything but nvcc."""
+    folders = []
+    for folder in map(Path, os.get_exec_path()):
+        if (folder / "nvcc").exists():
+            copy = tmp_path / f"path-{len(folders)}"
+            copy.mkdir()
+            for program in folder.iterdir():
+                if program.name != "nvcc":
+                    (copy / program.name).symlink_to(program)
+            folder = copy
+        folders.append(str(folder))
+    monkeypatch.setenv("PATH", ":".join(folders))
+
+
+@pytest.fixture(scope="session")
+def our_wheel(tmp_path_factory, real_environment):
+    folder = tmp_path_factory.mktemp("wheel")
+    (folder / "source").mkdir()
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(REPOSITORY / name, folder / "source")
+    shutil.copytree(REPOSITORY / "provisioner", folder / "source/provisioner")
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, folder / "source")
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="session")
+def python_with(tmp_path_factory, real_environment):
+    """The interpreter of an environment that has these packages."""
+    root = tmp_path_factory.mktemp("environments")
+
+    def make(*requirements):
+        folder = root / "-".join(("with", *requirements))
+        if not folder.exists():
+            run("uv", "venv", "--seed", "--python", sys.executable, folder)
+            if requirements:
+                run("uv", "pip", "install", "--python", folder, "numpy", "pytest", *requirements)
+        return folder / "bin/python"
+
+    yield make
+    shutil.rmtree(root)
+
+
+@pytest.fixture
+def without_network():
+    """A command prefix that runs in a network namespace of its own."""
+    prefix = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], check=False).returncode:
+        pytest.skip("network namespaces are not available")
+    return prefix

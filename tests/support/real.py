@@ -1,0 +1,45 @@
+"""Shared by the checks on real files."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from support.commands import MACHINE, REPOSITORY, provision, run
+
+IS_X86 = MACHINE == "x86_64"
+# PyPI's aarch64 wheels are cpu builds up to 2.10, so there the nearest CUDA build is 2.13.0 cu130.
+CUDA_BUILD = ("2.9.1", "cu128") if IS_X86 else ("2.13.0", "cu130")
+CPU_BUILD = ("2.9.1", "cpu")
+x86_only = pytest.mark.skipif(not IS_X86, reason="PyPI has this build for x86-64 only")
+
+_VENDOR_LIBRARY = re.compile(r"/(lib(torch|c10|caffe2|cu|nv|nccl)|nvshmem)[^/]*\.so[^/]*$")
+
+
+def selecting(build):
+    return ["--torch", build[0], "--flavour", build[1]]
+
+
+def build_probe(build, folder, *options):
+    flags = [provision("emit", kind, *selecting(build), *options).stdout for kind in ("cflags", "ldflags")]
+    cuda = [] if build[1] == "cpu" else ["-DWITH_CUDA"]
+    source = REPOSITORY / "tests/real/probe.cpp"
+    run("c++", *cuda, source, "-o", folder / "probe", "-Wl,--as-needed", *shlex.split(" ".join(flags)))
+    return folder / "probe"
+
+
+def vendor_libraries(maps):
+    paths = {line.split(maxsplit=5)[-1] for line in maps.splitlines()}
+    is_driver = re.compile(r"/lib(cuda\.so|nvidia-)")
+    return {Path(path) for path in paths if _VENDOR_LIBRARY.search(path) and not is_driver.search(path)}
+
+
+def check_probe_output(output, flavour, library_dir):
+    is_cuda = flavour != "cpu"
+    assert output.startswith(f"sum 22\ntype CPUFloatType\ncudart {int(is_cuda)}\n")
+    loaded = vendor_libraries(output)
+    assert {path.parent for path in loaded} == {library_dir}
+    if is_cuda:
+        assert "\nptx 1\n" in output
+        assert any(re.match(r"libcudnn_(graph|ops)", path.name) for path in loaded)
