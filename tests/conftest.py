@@ -1,5 +1,3 @@
-
-
 def pytest_addoption(parser):
     parser.addoption("--real", action="store_true", help="run the checks on real wheels, and only those")
 

@@ -23,7 +23,9 @@ def shared_cache(tmp_path_factory):
 def real_environment(shared_cache, tmp_path_factory):
     before = dict(os.environ)
     isolate(os.environ, tmp_path_factory.mktemp("home"), keep_network=True)
-    os.environ.update(LIBTORCH_HOME=str(shared_cache), PROVISION_SOURCE="index")
+    os.environ.update(
+        LIBTORCH_HOME=str(shared_cache), PROVISION_SOURCE="index", UV_CACHE_DIR=str(shared_cache / "uv")
+    )
     yield
     os.environ.clear()
     os.environ.update(before)
@@ -65,20 +67,43 @@ def our_wheel(tmp_path_factory, real_environment):
 
 
 @pytest.fixture(scope="session")
-def python_with(tmp_path_factory, real_environment):
-    """The interpreter of an environment that has these packages."""
-    root = tmp_path_factory.mktemp("environments")
+def python_with(shared_cache, real_environment):
+    """The interpreter of an environment that has this torch, or none."""
 
-    def make(*requirements):
-        folder = root / "-".join(("with", *requirements))
-        if not folder.exists():
-            run("uv", "venv", "--seed", "--python", sys.executable, folder)
-            if requirements:
-                run("uv", "pip", "install", "--python", folder, "numpy", "pytest", *requirements)
+    def make(version=None):
+        folder = shared_cache / f"environment-{version}"
+        if not (folder / "ready").exists():
+            run("uv", "venv", "--clear", "--seed", "--python", sys.executable, folder)
+            if version:
+                run(
+                    "uv",
+                    "pip",
+                    "install",
+                    "--no-cache",
+                    "--python",
+                    folder,
+                    "numpy",
+                    "pytest",
+                    f"torch=={version}",
+                )
+            (folder / "ready").touch()
         return folder / "bin/python"
 
-    yield make
-    shutil.rmtree(root)
+    return make
+
+
+@pytest.fixture
+def example(tmp_path, our_wheel):
+    """Copies one of hooks/ out of the checkout."""
+
+    def copy(name):
+        folder = shutil.copytree(REPOSITORY / "hooks" / name, tmp_path / name)
+        if (pyproject := folder / "pyproject.toml").exists():
+            placeholder = "git+file:///path/to/libtorch-provisioner"
+            pyproject.write_text(pyproject.read_text().replace(placeholder, our_wheel.as_uri()))
+        return folder
+
+    return copy
 
 
 @pytest.fixture

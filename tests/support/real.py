@@ -1,5 +1,6 @@
 """Shared by the checks on real files."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -43,3 +44,20 @@ def check_probe_output(output, flavour, library_dir):
     if is_cuda:
         assert "\nptx 1\n" in output
         assert any(re.match(r"libcudnn_(graph|ops)", path.name) for path in loaded)
+
+
+def build_cmake_example(project, build, python_with):
+    """The installed program, and its arguments."""
+    provision("exec", *selecting(build), "--", "cmake", "-B", "build", cwd=project)
+    run("cmake", "--build", "build", cwd=project)
+    run("cmake", "--install", "build", "--prefix", project / "installed", cwd=project)
+    run(python_with(CUDA_BUILD[0]), "write_checkpoint.py", "checkpoint.pt", cwd=project)
+    return project / "installed/bin/read_checkpoint", [project / "checkpoint.pt"]
+
+
+def build_cargo_example(project, build, python_with):
+    """The program, its arguments, and what Python computes for them."""
+    provision("exec", *selecting(build), "--", "cargo", "build", "--offline", cwd=project)
+    arguments = [project / "model.pt", "0.5", "-1", "2"]
+    from_python = run(python_with(CPU_BUILD[0]), "write_model.py", *arguments, cwd=project).stdout
+    return project / "target/debug/infer", arguments, json.loads(from_python)

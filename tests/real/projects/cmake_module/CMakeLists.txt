@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.18)
+project(halve CXX)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Torch REQUIRED)
+find_library(TORCH_PYTHON torch_python PATHS "${TORCH_INSTALL_PREFIX}/lib" REQUIRED)
+Python_add_library(halve MODULE WITH_SOABI halve.cpp)
+target_link_libraries(halve PRIVATE ${TORCH_LIBRARIES} ${TORCH_PYTHON})

@@ -1,0 +1,206 @@
+"""Extensions built with no torch and no toolkit, and then used beside the real torch."""
+
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.commands import REPOSITORY, dynamic_section, json_of, needs, provision, run
+from support.real import CPU_BUILD, CUDA_BUILD, IS_X86, selecting, x86_only
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+pytestmark = pytest.mark.usefixtures("no_system_nvcc")
+OTHER_TORCH = "2.10.0"
+
+
+def variables(build, architectures="8.6;9.0+PTX"):
+    return {
+        "LIBTORCH_VERSION": build[0],
+        "LIBTORCH_CUDA_VERSION": build[1],
+        "TORCH_CUDA_ARCH_LIST": architectures,
+    }
+
+
+def pip_wheel(project, env):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", project / "dist", project, env=env)
+    return next((project / "dist").glob("*.whl"))
+
+
+def unpacked(wheel, folder):
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder)
+    return Path(folder).absolute()
+
+
+def device_code(library):
+    return set(re.findall(rb"-arch (sm_\d+)", library.read_bytes()))
+
+
+def own_project(name, tmp_path):
+    return shutil.copytree(REPOSITORY / "tests/real/projects" / name, tmp_path / name)
+
+
+@pytest.fixture
+def installed(python_with):
+    """Installs a wheel beside a real torch, until the test ends."""
+    undo = []
+
+    def install(wheel, version):
+        python = python_with(version)
+        run(python, "-m", "pip", "install", "--no-deps", "--force-reinstall", wheel)
+        undo.append((python, "-m", "pip", "uninstall", "--yes", wheel.name.partition("-")[0]))
+        return python
+
+    yield install
+    for command in undo:
+        run(*command)
+
+
+@pytest.mark.parametrize(
+    "build", [pytest.param(("2.7.1", "cu126"), marks=x86_only), ("2.13.0", "cu130"), CPU_BUILD], ids="-".join
+)
+def test_example_builds(build, example):
+    site = unpacked(pip_wheel(example("setuptools"), variables(build)), "site")
+    assert device_code(site / "squareplus/_C.abi3.so") == (
+        set() if build[1] == "cpu" else {b"sm_86", b"sm_90"}
+    )
+    minor = build[0].rpartition(".")[0]
+    assert f"Requires-Dist: torch=={minor}.*" in next(site.glob("*.dist-info/METADATA")).read_text()
+
+
+@pytest.mark.ci
+def test_example_runs_beside_real_torch_without_our_cache(example, installed, tmp_path):
+    project = example("setuptools")
+    wheel = pip_wheel(project, variables(CUDA_BUILD) | {"LIBTORCH_HOME": tmp_path / "cache"})
+    shutil.rmtree(tmp_path / "cache")
+    library = unpacked(wheel, "site") / "squareplus/_C.abi3.so"
+    assert device_code(library) == {b"sm_86", b"sm_90"}
+    assert "provision-v1" not in dynamic_section(library)
+
+    python = installed(wheel, CUDA_BUILD[0])
+    assert re.search(
+        r"\b[24] passed", run(python, "-m", "pytest", "-p", "no:cacheprovider", project / "tests").stdout
+    )
+    library = next(python.parents[1].glob("lib/*/site-packages/squareplus/_C.abi3.so"))
+    code = f"import torch; torch.ops.load_library('{library}'); print(torch.ops.squareplus.forward(torch.zeros(1), 4))"
+    assert run(python, "-c", code).stdout == "tensor([1.])\n"
+    run(python, "-c", f"import ctypes; ctypes.CDLL('{library}'); import torch; assert torch.version.cuda")
+    assert json_of("doctor", library)["faults"] == []
+
+
+def test_example_installs_with_plain_pip_and_follows_the_installed_torch(example, python_with):
+    project, python = example("setuptools"), python_with(CUDA_BUILD[0])
+    try:
+        log = run(python, "-m", "pip", "install", "-v", ".", cwd=project, env={"TORCH_CUDA_ARCH_LIST": "8.6"})
+        assert f"from the installed torch {'+'.join(CUDA_BUILD)}" in log.stdout + log.stderr
+        run(python, "-m", "pytest", "-p", "no:cacheprovider", project / "tests")
+    finally:
+        run(python, "-m", "pip", "uninstall", "--yes", "squareplus")
+
+
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no GPU")
+def test_example_kernel_runs(example, installed):
+    project = example("setuptools")
+    python = installed(pip_wheel(project, variables(CUDA_BUILD, architectures="")), CUDA_BUILD[0])
+    assert "2 passed" in run(python, "-m", "pytest", "-k", "cuda", project / "tests").stdout
+
+
+@x86_only
+def test_cibuildwheel_commands_give_a_manylinux_wheel(example, installed, tmp_path):
+    project = example("setuptools")
+    identifiers = run("cibuildwheel", "--platform", "linux", "--print-build-identifiers", project).stdout
+    assert identifiers.split() == ["cp310-manylinux_x86_64"]
+
+    table = tomllib.loads((project / "pyproject.toml").read_text())["tool"]["cibuildwheel"]
+    run(sys.executable, "-m", "venv", "container")
+    run("container/bin/pip", "install", "auditwheel", "patchelf")
+    env = (
+        variables(CUDA_BUILD, "8.6")
+        | table["environment"]
+        | {"PATH": f"{tmp_path}/container/bin:/usr/bin:/bin"}
+    )
+    run("sh", "-c", table["before-build"].replace("{package}", str(project)), env=env)
+    wheel = pip_wheel(project, env)
+    repair = table["repair-wheel-command"].format(wheel=wheel, dest_dir=tmp_path / "repaired")
+    run("sh", "-c", repair, env=env)
+
+    (repaired,) = (tmp_path / "repaired").iterdir()
+    assert re.match(r"squareplus-0.1.0\+torch2.9cu128-cp310-abi3-manylinux", repaired.name)
+    assert [path.name for path in unpacked(repaired, "site").rglob("*.so*")] == ["_C.abi3.so"]
+    run(installed(repaired, CUDA_BUILD[0]), "-m", "pytest", "-p", "no:cacheprovider", project / "tests")
+
+    refusal = run(installed(repaired, OTHER_TORCH), "-c", "import squareplus", status=1).stderr
+    assert "ImportError: squareplus._C was built for torch 2.9.1+cu128, but torch 2.10.0+cu128 is" in refusal
+
+
+def test_stable_abi_wheel_computes_beside_two_minor_versions(installed, tmp_path):
+    wheel = Path(
+        provision("wheel", own_project("stable", tmp_path), *selecting(("2.10.0", "cpu"))).stdout.strip()
+    )
+    assert (
+        "Requires-Dist: torch>=2.10\n"
+        in next(unpacked(wheel, "site").glob("*.dist-info/METADATA")).read_text()
+    )
+    code = """import importlib.util, stable_ops_torch_check, torch
+torch.ops.load_library(importlib.util.find_spec("stable_ops").origin)
+print(torch.ops.stable.twice(torch.arange(3.0)))"""
+    for version in ("2.10.0", "2.13.0"):
+        assert run(installed(wheel, version), "-c", code).stdout == "tensor([0., 2., 4.])\n"
+    assert "Install torch 2.10 or newer" in run(installed(wheel, "2.9.1"), "-c", code, status=1).stderr
+
+
+def test_cache_runtime_needs_no_torch_and_refuses_a_second(installed, tmp_path):
+    build = ("2.10.0", "cpu")
+    project = own_project("standalone", tmp_path)
+    wheel = Path(provision("wheel", project, *selecting(build), "--runtime", "cache").stdout.strip())
+    code = "import standalone; print(standalone.sum_of_squares(4))"
+    assert run("env", "-i", installed(wheel, None), "-c", code).stdout == "14\n"
+    beside_torch = installed(wheel, CUDA_BUILD[0])
+    for imports in ("torch, standalone", "standalone, torch"):
+        assert "cannot share a process with" in run(beside_torch, "-c", f"import {imports}", status=1).stderr
+
+
+@needs("cmake")
+def test_cmake_module_with_the_build_profile(python_with, tmp_path):
+    project = own_project("cmake_module", tmp_path)
+    configure = ("cmake", "-B", "build", f"-DPython_EXECUTABLE={sys.executable}")
+    provision("exec", *selecting(CUDA_BUILD), "--profile", "build", "--", *configure, cwd=project)
+    run("cmake", "--build", "build", cwd=project)
+    assert "provision-v1" not in dynamic_section(next(project.glob("build/halve*.so")))
+    code = "import torch, halve; print(halve.halve(torch.ones(1)))"
+    assert run(python_with(CUDA_BUILD[0]), "-c", code, cwd=project / "build").stdout == "tensor([0.5000])\n"
+
+
+OTHERS_PROJECTS = {
+    "torchsort==0.1.10": """import torchsort, torchsort.isotonic_cuda
+ranks = torchsort.soft_rank(torch.tensor([[8.0, 0.0, 5.0]]), regularization_strength=0.01)
+assert ranks.round().tolist() == [[3, 1, 2]]""",
+    "spatial-correlation-sampler==0.5.0": """from spatial_correlation_sampler import spatial_correlation_sample
+a, b = torch.rand(2, 1, 3, 4, 4)
+torch.testing.assert_close(spatial_correlation_sample(a, b)[:, 0, 0], (a * b).sum(1))""",
+    "torch-cluster==1.6.3": """import torch_cluster
+assert torch.ops.torch_cluster.cuda_version() // 1000 == int(torch.version.cuda.split(".")[0])
+assert torch_cluster.grid_cluster(torch.tensor([[0.0], [1.0], [9.0]]), torch.tensor([5.0])).tolist() == [0, 0, 1]""",
+    "causal-conv1d==1.5.2": "import causal_conv1d_cuda; assert causal_conv1d_cuda.causal_conv1d_fwd",
+}
+
+
+@pytest.mark.skipif(not IS_X86, reason="these were tried against 2.9.1 cu128, which PyPI has for x86-64 only")
+@pytest.mark.parametrize("requirement", OTHERS_PROJECTS)
+def test_unmodified_sdist(requirement, python_with, installed):
+    env = {"TORCH_CUDA_ARCH_LIST": "8.6", "CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}
+    wheel = Path(
+        provision(
+            "wheel", requirement, "--python", python_with("2.9.1"), env=env, timeout=3600
+        ).stdout.strip()
+    )
+    assert any(device_code(library) for library in unpacked(wheel, "site").rglob("*.so"))
+    python = installed(wheel, "2.9.1")
+    run(python, "-c", f"import torch\n{OTHERS_PROJECTS[requirement]}")

@@ -1,0 +1,83 @@
+"""The projects under hooks/, built with the real tools and run under `env -i`."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from support.commands import dynamic_section, json_of, needs, prefix_of, provision, run, run_bare
+from support.real import CPU_BUILD, CUDA_BUILD, build_cargo_example, build_cmake_example, selecting
+
+both_builds = pytest.mark.parametrize(
+    "build", [pytest.param(CPU_BUILD, marks=pytest.mark.ci), CUDA_BUILD], ids="-".join
+)
+
+
+def check_linkage(program, output, build):
+    assert output.endswith(f"CUDA is {'not ' if build[1] == 'cpu' else ''}linked\n")
+    rpath = re.search(r"\(RPATH\).*\[(.*)\]", dynamic_section(program))[1].split(":")
+    assert [folder for folder in rpath if "provision-v1" in folder] == [f"{prefix_of(*selecting(build))}/lib"]
+    assert json_of("doctor", program)["faults"] == []
+
+
+@needs("cmake")
+@both_builds
+def test_cmake(build, example, python_with, no_system_nvcc):
+    program, arguments = build_cmake_example(example("cmake"), build, python_with)
+    output = run_bare(program, *arguments)
+    assert output.count(" ok\n") == 6
+    check_linkage(program, output, build)
+
+
+@needs("cmake")
+def test_cmake_with_a_kernel(example):
+    build, project = CUDA_BUILD, example("cmake")
+    options = ("-DWITH_KERNEL=ON", "-DCMAKE_CUDA_ARCHITECTURES=86")
+    provision("exec", *selecting(build), "--nvcc", "--", "cmake", "-B", "build", *options, cwd=project)
+    run("cmake", "--build", "build", "--target", "scale", cwd=project)
+    cuda_home = json_of("libtorch", *selecting(build), "--nvcc")["cuda_home"]
+    assert f"{cuda_home}/bin/nvcc" in (project / "build/CMakeCache.txt").read_text()
+    assert run_bare(project / "build/scale").startswith("sum 56 on ")
+    assert b"-arch sm_86" in (project / "build/scale").read_bytes()
+    assert cuda_home not in dynamic_section(project / "build/scale")
+
+
+@needs("make", "pkg-config")
+@pytest.mark.parametrize("tool", ["make", "meson"])
+@both_builds
+def test_pkg_config(tool, build, example):
+    project = example("make")
+    script = (
+        "make" if tool == "make" else 'meson setup build --prefix "$PWD" --bindir . && meson install -C build'
+    )
+    provision("exec", *selecting(build), "--", "sh", "-c", script, cwd=project)
+    output = run_bare(project / "fit_line")
+    assert output.startswith("y = 3.000 x -2.000\n")
+    check_linkage(project / "fit_line", output, build)
+
+
+@needs("cargo")
+@both_builds
+def test_cargo(build, example, python_with):
+    program, arguments, from_python = build_cargo_example(example("cargo"), build, python_with)
+    output = run_bare(program, *arguments)
+    assert json.loads(output.splitlines()[0]) == pytest.approx(from_python, abs=1e-7)
+    check_linkage(program, output, build)
+
+
+@needs("cabal", "ghc")
+@both_builds
+def test_cabal(build, example, tmp_path):
+    project = example("cabal")
+    (project / "cabal.project.local").write_text(provision("emit", "cabal", *selecting(build)).stdout)
+    options = {"cwd": project, "env": {"CABAL_DIR": tmp_path / "cabal-home"}}
+    provision("exec", *selecting(build), "--", "cabal", "build", "--offline", **options)
+    program = Path(run("cabal", "list-bin", "train", **options).stdout.strip())
+    output = run_bare(program)
+    results = re.findall(r"(\w+): loss ([\d.]+) -> ([\d.]+), round trip exact", output)
+    assert [name for name, first, last in results if float(last) < float(first) / 10] == [
+        "Float32",
+        "BFloat16",
+    ]
+    check_linkage(program, output, build)
