@@ -1,3 +1,17 @@
+import os
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.builds import script
+from support.commands import isolate
+from support.server import Upstream
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
 def pytest_addoption(parser):
     parser.addoption("--real", action="store_true", help="run the checks on real wheels, and only those")
 
@@ -6,3 +20,46 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name.startswith("test_"):
         return (collection_path.parent.name == "real") != config.getoption("--real") or None
     return None
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(**options):
+        servers.append(Upstream(**options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def upstream(serve):
+    return serve()
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def environment(tmp_path, cache, upstream, monkeypatch):
+    """An empty project on a host with no GPU and no pip settings, where every source is on loopback."""
+    (tmp_path / "project/.git").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "project")
+    with mock.patch.dict(os.environ):
+        isolate(os.environ, tmp_path)
+        os.environ.update(
+            PATH=f"{tmp_path}/bin:{os.environ['PATH']}",
+            LIBTORCH_HOME=str(cache),
+            PROVISION_INDEX_URL=upstream.index,
+            PROVISION_PYTORCH_URL=upstream.site,
+            PROVISION_CONDA_URL=f"{upstream.url}/conda",
+            TMPDIR=str(tmp_path),
+            PIP_INDEX_URL=upstream.index,
+        )
+        script("nvidia-smi", "echo 'No devices were found'; exit 6")
+        yield

@@ -12,7 +12,7 @@ import click
 from provisioner import flow
 from provisioner.cli.options import SELECTION, settings_options, upgrade_option, with_version
 from provisioner.cli.terminal import output, output_json, terminal
-from provisioner.emit import formats
+from provisioner.emit import formats, pkgconfig
 from provisioner.emit.flags import BuildFlags, build_flags, refuse_to_link_stubs
 from provisioner.report import Reporter
 from provisioner.settings.model import Settings, load_settings
@@ -22,7 +22,7 @@ from provisioner.urls import shown
 _TEXT_FORMATS = {
     "cflags": formats.cflags,
     "ldflags": formats.ldflags,
-    "pkg-config": formats.pkg_config,
+    "pkg-config": pkgconfig.pc_file,
     "cargo": formats.cargo,
     "cabal": formats.cabal,
     "auditwheel": formats.auditwheel,

@@ -85,7 +85,7 @@ def output(text: object) -> None:
 def show(*lines: str) -> None:
     """A result for a person, which may quote a server or a file."""
     text = printable("\n".join(lines))
-    encoding = sys.stderr.encoding if sys.stderr else "ascii"
+    encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
     output(text.encode(encoding, "backslashreplace").decode(encoding))
 
 

@@ -20,7 +20,7 @@ def package_files(flags: BuildFlags) -> dict[str, str]:
         "_torch_standard": [flags.cxx_standard],
         "_torch_libraries": flags.torch_libraries,
         "_torch_cuda_libraries": flags.cuda_libraries,
-        "_torch_link_options": [f"-L{flags.library_dir}", *_as_groups(rpath), *kept],
+        "_torch_link_options": [f"-L{flags.library_dir}", *rpath, *kept],
         "_torch_suffix": [".dylib" if flags.is_macos else ".so"],
     }
     version = {"PACKAGE_VERSION": [flags.plan.version]}
@@ -40,13 +40,6 @@ def preload_file(flags: BuildFlags, hooks: Path) -> str:
         f'set({name} {quoting.cmake(path)} CACHE {kind} "" FORCE)' for name, (kind, path) in entries.items()
     )
     return "\n".join((f"# torch {flags.plan}, from `provision emit cmake`.", *lines))
-
-
-def _as_groups(args: list[str]) -> list[str]:
-    """CMake would drop a second -Xlinker as a duplicate, unless it is in a SHELL: group."""
-    if "-Xlinker" not in args:
-        return args
-    return ["SHELL:" + " ".join('"' + arg.replace('"', '"\'"\'"') + '"' for arg in args)]
 
 
 def _settings(values: Mapping[str, Iterable[object]]) -> str:

@@ -70,15 +70,15 @@ class BuildFlags:
         for folder in dict.fromkeys(folders):
             if not self.is_macos:
                 check_rpath(folder.removeprefix("$ORIGIN"))
-            if "," not in folder:
-                args.append(f"-Wl,-rpath,{folder}")
-            else:  # -Wl splits at commas.
-                args += (
-                    ["-Xlinker", "-rpath", "-Xlinker", folder]
-                    if self.is_macos
-                    else ["-Xlinker", f"-rpath={folder}"]
-                )
+            args += for_linker("-rpath", folder, joined=not self.is_macos)
         return args
+
+
+def for_linker(option: str, path: str, *, joined: bool = True) -> list[str]:
+    """-Wl splits at commas. --for-linker is -Xlinker in one word, which no tool drops as a duplicate."""
+    if "," not in path:
+        return [f"-Wl,{option},{path}"]
+    return [f"--for-linker={option}={path}"] if joined else [f"--for-linker={option}", f"--for-linker={path}"]
 
 
 def refuse_to_link_stubs(profile: str) -> None:
@@ -113,7 +113,7 @@ def build_flags(prefix: Path, facts: Facts, cuda_home: Path | None = None) -> Bu
         for need in library["needed"]
         if libraries.component_of_library(need)
     }
-    offered = sorted((called | {"cudart", "nvrtc"}) & stems) if plan.is_cuda else []
+    offered = sorted((called | {"cudart"}) & stems) if plan.is_cuda else []
     return BuildFlags(
         plan,
         prefix,

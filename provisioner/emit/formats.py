@@ -17,25 +17,6 @@ def ldflags(flags: BuildFlags) -> str:
     return quoting.sh_words(flags.link_args())
 
 
-def pkg_config(flags: BuildFlags) -> str:
-    """Under the build profile it has no Libs, as there is nothing to run against."""
-    lines = [
-        f"prefix={quoting.pkg_config(str(flags.prefix))}",
-        "libdir=${prefix}/lib",
-        "includedir=${prefix}/include",
-        f"flavour={flags.plan.flavour}",
-        f"cxx_standard={flags.cxx_standard}",
-        "",
-        "Name: libtorch",
-        f"Description: PyTorch's C++ library, {flags.plan}",
-        f"Version: {flags.plan.version}",
-        f"Cflags: {' '.join(map(quoting.pkg_config, flags.compile_args()))}",
-    ]
-    if flags.can_run:
-        lines.append(f"Libs: {' '.join(map(quoting.pkg_config, flags.link_args()))}")
-    return "\n".join(lines)
-
-
 def cargo(flags: BuildFlags) -> str:
     """Link arguments reach only the package that prints them, so the final binary's build.rs must too."""
     refuse_to_link_stubs(flags.profile)

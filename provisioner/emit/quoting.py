@@ -33,8 +33,7 @@ def cmake(text: object) -> str:
 
 
 def pkg_config(word: str) -> str:
-    if "${" in word:
-        raise cannot_carry("pkg-config", word, "it reads '${' as a variable, and has no escape for it")
+    """Also how compilers read a response file."""
     return re.sub(r"""([\s"'\\#])""", r"\\\1", one_line("pkg-config", word))
 
 

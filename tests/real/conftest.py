@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from support.commands import REPOSITORY, isolate, run
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.commands import REPOSITORY, dynamic_section, json_of, needs, provision, run
-from support.real import CPU_BUILD, CUDA_BUILD, IS_X86, selecting, x86_only
+from support.real import CPU_BUILD, CUDA_BUILD, IS_X86, device_code, selecting, x86_only
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -39,10 +39,6 @@ def unpacked(wheel, folder):
     return Path(folder).absolute()
 
 
-def device_code(library):
-    return set(re.findall(rb"-arch (sm_\d+)", library.read_bytes()))
-
-
 def own_project(name, tmp_path):
     return shutil.copytree(REPOSITORY / "tests/real/projects" / name, tmp_path / name)
 
@@ -69,7 +65,7 @@ def installed(python_with):
 def test_example_builds(build, example):
     site = unpacked(pip_wheel(example("setuptools"), variables(build)), "site")
     assert device_code(site / "squareplus/_C.abi3.so") == (
-        set() if build[1] == "cpu" else {b"sm_86", b"sm_90"}
+        set() if build[1] == "cpu" else {"sm_86", "sm_90", "compute_90"}
     )
     minor = build[0].rpartition(".")[0]
     assert f"Requires-Dist: torch=={minor}.*" in next(site.glob("*.dist-info/METADATA")).read_text()
@@ -81,7 +77,7 @@ def test_example_runs_beside_real_torch_without_our_cache(example, installed, tm
     wheel = pip_wheel(project, variables(CUDA_BUILD) | {"LIBTORCH_HOME": tmp_path / "cache"})
     shutil.rmtree(tmp_path / "cache")
     library = unpacked(wheel, "site") / "squareplus/_C.abi3.so"
-    assert device_code(library) == {b"sm_86", b"sm_90"}
+    assert device_code(library) == {"sm_86", "sm_90", "compute_90"}
     assert "provision-v1" not in dynamic_section(library)
 
     python = installed(wheel, CUDA_BUILD[0])
@@ -185,22 +181,25 @@ assert ranks.round().tolist() == [[3, 1, 2]]""",
     "spatial-correlation-sampler==0.5.0": """from spatial_correlation_sampler import spatial_correlation_sample
 a, b = torch.rand(2, 1, 3, 4, 4)
 torch.testing.assert_close(spatial_correlation_sample(a, b)[:, 0, 0], (a * b).sum(1))""",
-    "torch-cluster==1.6.3": """import torch_cluster
-assert torch.ops.torch_cluster.cuda_version() // 1000 == int(torch.version.cuda.split(".")[0])
-assert torch_cluster.grid_cluster(torch.tensor([[0.0], [1.0], [9.0]]), torch.tensor([5.0])).tolist() == [0, 0, 1]""",
-    "causal-conv1d==1.5.2": "import causal_conv1d_cuda; assert causal_conv1d_cuda.causal_conv1d_fwd",
+    "torch-spline-conv==1.2.2": """import torch_spline_conv
+assert torch.ops.torch_spline_conv.cuda_version() == 12080
+basis, _ = torch_spline_conv.spline_basis(torch.tensor([[0.25]]), torch.tensor([2]), torch.tensor([1]).byte(), 1)
+assert basis.tolist() == [[0.75, 0.25]]""",
+    "torch-linear-assignment==0.1.0": """import torch_linear_assignment as package, torch_linear_assignment._backend as backend
+assert backend.has_cuda()
+assert package.batch_linear_assignment(torch.tensor([[[9.0, 1.0], [1.0, 9.0]]])).tolist() == [[1, 0]]""",
 }
 
 
 @pytest.mark.skipif(not IS_X86, reason="these were tried against 2.9.1 cu128, which PyPI has for x86-64 only")
 @pytest.mark.parametrize("requirement", OTHERS_PROJECTS)
 def test_unmodified_sdist(requirement, python_with, installed):
-    env = {"TORCH_CUDA_ARCH_LIST": "8.6", "CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}
+    env = {"TORCH_CUDA_ARCH_LIST": "8.6"}
     wheel = Path(
         provision(
             "wheel", requirement, "--python", python_with("2.9.1"), env=env, timeout=3600
         ).stdout.strip()
     )
-    assert any(device_code(library) for library in unpacked(wheel, "site").rglob("*.so"))
+    assert any("sm_86" in device_code(library) for library in unpacked(wheel, "site").rglob("*.so"))
     python = installed(wheel, "2.9.1")
     run(python, "-c", f"import torch\n{OTHERS_PROJECTS[requirement]}")

@@ -7,7 +7,14 @@ from pathlib import Path
 import pytest
 
 from support.commands import dynamic_section, json_of, needs, prefix_of, provision, run, run_bare
-from support.real import CPU_BUILD, CUDA_BUILD, build_cargo_example, build_cmake_example, selecting
+from support.real import (
+    CPU_BUILD,
+    CUDA_BUILD,
+    build_cargo_example,
+    build_cmake_example,
+    device_code,
+    selecting,
+)
 
 both_builds = pytest.mark.parametrize(
     "build", [pytest.param(CPU_BUILD, marks=pytest.mark.ci), CUDA_BUILD], ids="-".join
@@ -39,7 +46,7 @@ def test_cmake_with_a_kernel(example):
     cuda_home = json_of("libtorch", *selecting(build), "--nvcc")["cuda_home"]
     assert f"{cuda_home}/bin/nvcc" in (project / "build/CMakeCache.txt").read_text()
     assert run_bare(project / "build/scale").startswith("sum 56 on ")
-    assert b"-arch sm_86" in (project / "build/scale").read_bytes()
+    assert device_code(project / "build/scale") == {"sm_86", "compute_86"}
     assert cuda_home not in dynamic_section(project / "build/scale")
 
 
@@ -68,12 +75,11 @@ def test_cargo(build, example, python_with):
 
 @needs("cabal", "ghc")
 @both_builds
-def test_cabal(build, example, tmp_path):
+def test_cabal(build, example):
     project = example("cabal")
     (project / "cabal.project.local").write_text(provision("emit", "cabal", *selecting(build)).stdout)
-    options = {"cwd": project, "env": {"CABAL_DIR": tmp_path / "cabal-home"}}
-    provision("exec", *selecting(build), "--", "cabal", "build", "--offline", **options)
-    program = Path(run("cabal", "list-bin", "train", **options).stdout.strip())
+    provision("exec", *selecting(build), "--", "cabal", "build", "--offline", cwd=project)
+    program = Path(run("cabal", "list-bin", "train", cwd=project).stdout.strip())
     output = run_bare(program)
     results = re.findall(r"(\w+): loss ([\d.]+) -> ([\d.]+), round trip exact", output)
     assert [name for name, first, last in results if float(last) < float(first) / 10] == [

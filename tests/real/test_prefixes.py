@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from support.commands import PROVISION, REPOSITORY, json_of, prefix_of, run, run_bare
 from support.real import CPU_BUILD, CUDA_BUILD, build_probe, check_probe_output, selecting, x86_only
 

@@ -1,14 +1,19 @@
 """Run real processes, and fail with all that they said."""
 
+import io
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from provisioner.cli import provision as command_line
 
 REPOSITORY = Path(__file__).parents[2]
 PROVISION = [sys.executable, "-m", "provisioner"]
@@ -16,7 +21,7 @@ MACHINE = os.uname().machine
 PLATFORM = f"linux-{MACHINE}"
 
 _INHERITED_SETTINGS = re.compile(
-    r"(?i)(PIP|UV|PROVISION(?!_TEST)|LIBTORCH|CUDA|TORCH|NIX_BUILD).*|.*_proxy|NETRC|LD_LIBRARY_PATH|MAX_JOBS|PYTHONPATH"
+    r"(?i)(PIP|UV|PROVISION(?!_TEST)|LIBTORCH|CUDA|TORCH|NIX_BUILD).*|.*_proxy|NETRC|LD_LIBRARY_PATH|MAX_JOBS|PYTHON(PATH|DONT.*)"
 )
 
 
@@ -26,7 +31,10 @@ def isolate(environment, home, *, keep_network=False):
         is_network = name.lower().endswith("_proxy") or name == "PIP_CERT"
         if _INHERITED_SETTINGS.fullmatch(name) and not (keep_network and is_network):
             del environment[name]
+    (home / "cabal").mkdir()
+    (home / "cabal/config").touch()  # No repository, so that cabal asks none for its keys.
     environment.update(
+        CABAL_DIR=str(home / "cabal"),
         PIP_CONFIG_FILE=os.devnull,
         PIP_DISABLE_PIP_VERSION_CHECK="1",
         UV_NO_CONFIG="1",
@@ -61,27 +69,40 @@ def provision(*arguments, **options):
     return result
 
 
-def start(*arguments, env=None, **options):
+def cli(*arguments, status=0, env=None):
+    """The command line inside this process, which is quicker where the process is not the point."""
+    out, err = io.StringIO(), io.StringIO()
+    variables = {name: str(value) for name, value in (env or {}).items()}
+    with mock.patch.dict(os.environ, variables), redirect_stdout(out), redirect_stderr(err):
+        with pytest.raises(SystemExit) as ending:
+            command_line.main(list(map(str, arguments)), prog_name="provision")
+    result = subprocess.CompletedProcess(arguments, ending.value.code, out.getvalue(), err.getvalue())
+    assert "This is a bug" not in result.stderr, result.stderr
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def start(*arguments, env=None, stderr=subprocess.PIPE, **options):
     return subprocess.Popen(
         [*PROVISION, *map(str, arguments)],
         env={**os.environ, **(env or {})},
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stderr=stderr,
         text=True,
         **options,
     )
 
 
 def prefix_of(*arguments, **options):
-    return Path(provision("libtorch", *arguments, **options).stdout.removesuffix("\n"))
+    return Path(cli("libtorch", *arguments, **options).stdout.removesuffix("\n"))
 
 
 def json_of(*arguments, **options):
-    return json.loads(provision(*arguments, "--json", **options).stdout)
+    return json.loads(cli(*arguments, "--json", **options).stdout)
 
 
 def error_of(*arguments, status=1, **options):
-    result = provision(*arguments, status=status, **options)
+    result = cli(*arguments, status=status, **options)
     assert result.stdout == ""
     return result.stderr
 

@@ -3,9 +3,11 @@
 import json
 import re
 import shlex
+import struct
 from pathlib import Path
 
 import pytest
+from elftools.elf.elffile import ELFFile
 
 from support.commands import MACHINE, REPOSITORY, provision, run
 
@@ -28,6 +30,23 @@ def build_probe(build, folder, *options):
     source = REPOSITORY / "tests/real/probe.cpp"
     run("c++", *cuda, source, "-o", folder / "probe", "-Wl,--as-needed", *shlex.split(" ".join(flags)))
     return folder / "probe"
+
+
+def device_code(binary):
+    """The architectures in its fat binaries: sm_86 for machine code, compute_86 for PTX."""
+    with open(binary, "rb") as file:
+        section = ELFFile(file).get_section_by_name(".nv_fatbin")
+        data = section.data() if section else b""
+    found, position = set(), 0
+    while (position := data.find(b"\x50\xed\x55\xba", position)) >= 0:
+        header_size, size = struct.unpack_from("<HQ", data, position + 6)
+        position += header_size
+        end = position + size
+        while position < end:
+            kind, header_size, size, architecture = struct.unpack_from("<H2xIQ12xI", data, position)
+            found.add(f"{'compute' if kind == 1 else 'sm'}_{architecture}")
+            position += header_size + size
+    return found
 
 
 def vendor_libraries(maps):

@@ -1,5 +1,7 @@
 // A C interface to TorchScript. No exception may cross it, so calls return an error text or null.
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <sstream>

@@ -1,0 +1,58 @@
+"""libtorch.pc, for make and Meson."""
+
+from __future__ import annotations
+
+import re
+
+from provisioner.emit import quoting
+from provisioner.emit.flags import BuildFlags, cannot_carry, for_linker
+from provisioner.emit.scratch import private_folder, write_files
+from provisioner.plan import short_hash
+
+# pkgconf prints these without a backslash, so make's shell would run them.
+_UNESCAPED = re.compile(r"[$()]")
+
+
+def package_files(flags: BuildFlags) -> dict[str, str]:
+    return {"lib/pkgconfig/libtorch.pc": pc_file(flags) + "\n"}
+
+
+def pc_file(flags: BuildFlags) -> str:
+    """Under the build profile it has no Libs, as there is nothing to run against."""
+    lines = [
+        f"prefix={quoting.pkg_config(str(flags.prefix))}",
+        "libdir=${prefix}/lib",
+        "includedir=${prefix}/include",
+        f"flavour={flags.plan.flavour}",
+        f"cxx_standard={flags.cxx_standard}",
+        "",
+        "Name: libtorch",
+        f"Description: PyTorch's C++ library, {flags.plan}",
+        f"Version: {flags.plan.version}",
+        f"Cflags: {field(flags.compile_args())}",
+    ]
+    if flags.can_run:
+        lines.append(f"Libs: {field(flags.link_args() if flags.is_macos else _libs(flags))}")
+    return "\n".join(lines)
+
+
+def _libs(flags: BuildFlags) -> list[str]:
+    """pkgconf joins neighbouring -Wl words and then forgets their escapes, so those with a path stand apart."""
+    folder = str(flags.library_dir)
+    dtags, *rpath = flags.rpath_args([folder])
+    # Meson drops -L once it has found the -l libraries, and those in the kept group still need it.
+    search = for_linker("--library-path", folder)
+    first, second, *rest = (f"-l{name}" for name in (*flags.torch_libraries, *flags.cuda_libraries))
+    return [dtags, *flags.keep_args(), f"-L{folder}", *rpath, first, *search, second, *rest]
+
+
+def field(arguments: list[str]) -> str:
+    text = " ".join(map(quoting.pkg_config, arguments))
+    if not _UNESCAPED.search(text):
+        return text
+    # The compiler can read them from a file, which must then lie outside this cache.
+    name = f"{short_hash(text)}.flags"
+    file = write_files(private_folder(), {name: text}) / name
+    if found := _UNESCAPED.search(str(file)):
+        raise cannot_carry("pkg-config", file, f"it would print {found[0]!r} for the shell to run")
+    return quoting.pkg_config(f"@{file}")

@@ -1,0 +1,34 @@
+"""Writing the small files that hooks are made of."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from provisioner.errors import ProvisionError
+from provisioner.store.cache import replace_text
+
+
+def write_files(tree: Path, files: dict[str, str]) -> Path:
+    for path, text in files.items():
+        with suppress(FileNotFoundError):
+            if (tree / path).read_text(encoding="utf-8", errors="surrogateescape") == text:
+                continue
+        (tree / path).parent.mkdir(parents=True, exist_ok=True)
+        replace_text(tree / path, text)
+    return tree
+
+
+def private_folder() -> Path:
+    """For what the cache cannot hold. The path must be stable, since build folders remember it."""
+    import tempfile
+
+    folder = Path(tempfile.gettempdir(), f"provision-hooks-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise ProvisionError(
+            f"{folder} is open to other users.", "Remove it, or set TMPDIR to a folder of yours."
+        )
+    return folder

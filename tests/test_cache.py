@@ -1,0 +1,155 @@
+"""Looking after the cache, and moving it about."""
+
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from support.builds import assert_runs, snapshot, wait_until
+from support.commands import PROVISION, cli, error_of, json_of, needs, prefix_of, run, start
+from support.server import is_bulk, times
+
+
+@pytest.fixture
+def prefixes(upstream):
+    for version in ("2.9.0", "2.9.1"):
+        upstream.publish_build(version, nvidia={"padding": 100_000})
+    return prefix_of("2.9.0+cu128"), prefix_of("2.9.1+cu128")
+
+
+def age(prefix, days):
+    moment = time.time() - days * 86400
+    os.utime(prefix.parents[1] / "used" / prefix.name, (moment, moment))
+
+
+def test_list_counts_shared_files_once(prefixes, cache):
+    age(prefixes[0], 400)
+    listing = json_of("cache", "list")
+    old, new = listing["trees"]
+    assert listing["total_bytes"] == int(run("du", "-sB1", "-c", *prefixes).stdout.split()[-2])
+    assert old["bytes"] + new["unshared_bytes"] == listing["total_bytes"] and new["unshared_bytes"] < new["bytes"] / 2
+    assert old["last_use"] < new["last_use"] and prefixes[0].name in cli("cache", "list").stdout
+
+
+def test_verify_finds_damage_and_repair_mends_it_in_place(prefixes, upstream):
+    before = [snapshot(prefix) for prefix in prefixes]
+    assert cli("cache", "verify").stdout.count(": ok") == 2
+    (prefixes[0] / "include/ATen/ATen.h").unlink()
+    (prefixes[0] / "lib/libcudart.so").unlink()
+    shared = prefixes[0] / "lib/libcublas.so.12"
+    shared.write_bytes(shared.read_bytes()[::-1])
+    os.link(shared, "mine")
+    report = json.loads(cli("cache", "verify", "--json", status=1).stdout)["trees"]
+    assert report[0]["damage"] == {"include/ATen/ATen.h": "missing", "lib/libcudart.so": "missing", "lib/libcublas.so.12": "changed"}
+    assert report[1]["damage"] == {"lib/libcublas.so.12": "changed"}
+
+    upstream.log.clear()
+    cli("cache", "verify", "--repair")
+    assert [snapshot(prefix) for prefix in prefixes] == before
+    assert Path("mine").read_bytes() != shared.read_bytes()
+    assert {exchange.path.split("-")[0] for exchange in upstream.requests_for("/files/")} == {"/files/torch", "/files/nvidia_cublas_cu12"}
+
+
+@pytest.mark.parametrize("victim", ["lib/libcudnn_ops.so.9", ".ok", "provision.json"])
+def test_what_is_deleted_is_noticed_and_restored(prefixes, victim):
+    before = snapshot(prefixes[1])
+    (prefixes[1] / victim).unlink()
+    assert prefix_of("2.9.1+cu128") == prefixes[1] and snapshot(prefixes[1]) == before
+
+
+def test_repair_needs_neither_the_manifest_nor_the_facts(prefixes):
+    for name in ("manifest.json", "provision.json"):
+        (prefixes[1] / name).write_text("{")
+    cli("cache", "verify", status=1)
+    assert "repaired" in cli("cache", "verify", "--repair").stdout
+
+
+def test_prune_removes_prefixes_only_when_asked_and_spares_the_recent(prefixes, cache):
+    theirs = [cache / "2.9.1/linux-x86_64/cpu/.ok", cache / "provision-v1/prefixes/mine/notes", cache / "provision-v1/downloads/x.zip"]
+    for path in theirs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    (cache / f"provision-v1/staging/{'0' * 16}/tree").mkdir(parents=True)
+    age(prefixes[0], 40)
+    assert [Path(entry["path"]).parent.name for entry in json_of("cache", "prune")["removed"]] == ["staging"]
+    before = snapshot(cache)
+    assert f"Would remove prefixes/{prefixes[0].name}" in cli("cache", "prune", "--older-than", "30d", "--dry-run").stdout
+    assert snapshot(cache) == before
+    assert "used in the last hour" in cli("cache", "prune", "--max-size", "0").stdout
+    assert [prefix.exists() for prefix in prefixes] == [False, True]
+    assert_runs("2.9.1+cu128", "--offline", cuda=True)
+
+    (prefixes[1] / "lib/libmine.so").touch()
+    assert "lib/libmine.so, which we did not put there" in cli("cache", "prune", "--max-size", "0", "--force").stdout
+    (prefixes[1] / "lib/libmine.so").unlink()
+    cli("cache", "prune", "--max-size", "0", "--force")
+    assert not prefixes[1].exists() and all(path.exists() for path in theirs)
+
+
+def test_max_size_takes_the_least_recently_used_first(prefixes):
+    age(prefixes[0], 1)
+    age(prefixes[1], 2)
+    cli("cache", "prune", "--max-size", f"{json_of('cache', 'list')['total_bytes'] - 1}B")
+    assert [prefix.exists() for prefix in prefixes] == [True, False]
+
+
+def test_prune_ci_leaves_what_the_lock_needs(prefixes):
+    assert "provision lock" in error_of("cache", "prune", "--ci")
+    cli("lock", "2.9.1+cu128")
+    age(prefixes[0], 1)
+    age(prefixes[1], 1)
+    cli("cache", "prune", "--ci")
+    assert [prefix.exists() for prefix in prefixes] == [False, True]
+
+
+def test_prune_beside_a_download_and_a_build_breaks_neither(prefixes, upstream):
+    upstream.publish_build("2.10.0", padding=2_000_000, nvidia={"padding": 100_000})
+    upstream.fault = times(1, is_bulk, lambda exchange: setattr(exchange, "pause", 0.05))
+    script = 'touch ready; while [ ! -e go ]; do sleep 0.05; done; cat "$LIBTORCH/build-version"'
+    build = start("exec", "--torch", "2.9.1+cu128", "--", "sh", "-c", script)
+    wait_until(Path("ready").exists)
+    download = start("libtorch", "2.10.0+cu128")
+    wait_until(lambda: any(map(is_bulk, upstream.log)))
+    spared = json_of("cache", "prune", "--max-size", "0", "--force")["spared"]
+    assert {Path(entry["path"]).parent.name for entry in spared} == {"prefixes", "downloads", "staging"}
+    Path("go").touch()
+    assert build.communicate()[0] == "2.9.1+cu128\n" and not prefixes[0].exists()
+    assert download.wait() == 0
+    cli("cache", "verify")
+
+
+def test_a_cache_works_at_another_path_with_its_hard_links_lost(prefixes, cache, upstream, tmp_path):
+    cli("emit", "env", "2.9.1+cu128")
+    run("tar", "--hard-dereference", "-cf", "cache.tar", "-C", cache, ".")
+    shutil.rmtree(cache)
+    (moved := tmp_path / "moved").mkdir()
+    run("tar", "-xf", "cache.tar", "-C", moved)
+    os.environ["LIBTORCH_HOME"] = str(moved)
+    upstream.log.clear()
+    assert_runs("2.9.1+cu128", cuda=True)
+    assert str(cache) not in Path(cli("emit", "cmake", "2.9.1+cu128").stdout.split('"')[1], "TorchConfig.cmake").read_text()
+    cli("cache", "verify")
+    assert upstream.log == []
+
+
+@needs("unshare", "pkg-config")
+def test_a_read_only_cache_serves_its_prefixes_and_hooks(prefixes, cache):
+    if run("unshare", "--map-root-user", "--mount", "true", status=None).returncode:
+        pytest.skip("mount namespaces are not available")
+    mount = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
+    read_only = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, cache, *PROVISION)
+    assert run(*read_only, "libtorch", "2.9.1+cu128").stdout == f"{prefixes[1]}\n"
+    assert str(prefixes[1]) in run(*read_only, "exec", "--torch", "2.9.1+cu128", "pkg-config", "--libs", "libtorch").stdout
+    run(*read_only, "cache", "verify")
+    run(*read_only, "cache", "warm", "2.9.1+cu128")
+    assert "another --cache-dir" in run(*read_only, "libtorch", "2.9.1+cpu", status=1).stderr
+
+
+def test_the_umask_is_respected_so_that_a_group_can_share(upstream, cache):
+    upstream.publish_build()
+    run(*PROVISION, "emit", "env", "2.9.1+cu128", umask=0o002)
+    modes = {path.stat().st_mode & 0o777 for path in cache.rglob("*") if not path.is_symlink()}
+    assert modes == {0o664, 0o775}
