@@ -1,6 +1,6 @@
 """Many runs on one cache, with random faults and kills, each followed by a clean run.
 
-    python tests/soak.py --runs 200 --seed 1
+python tests/soak.py --runs 200 --seed 1
 """
 
 import argparse
@@ -39,7 +39,9 @@ FAULTS = [
 def soak(runs, seed, folder):
     dice, upstream, tally = random.Random(seed), Upstream(), collections.Counter()
     isolate(os.environ, folder)
-    os.environ.update(PROVISION_INDEX_URL=upstream.index, PROVISION_SOURCE="index", LIBTORCH_HOME=str(folder / "cache"))
+    os.environ.update(
+        PROVISION_INDEX_URL=upstream.index, PROVISION_SOURCE="index", LIBTORCH_HOME=str(folder / "cache")
+    )
     os.chdir(folder)
     for version in ("2.9.0", "2.9.1"):
         upstream.publish_build(version, padding=4_500_000, nvidia={"padding": 200_000})
@@ -64,7 +66,9 @@ def soak(runs, seed, folder):
         if dice.random() < 0.5:
             # Counted in requests, not seconds, so that kills fall on every stage whatever the machine.
             requests, deadline = dice.randint(1, 45), time.monotonic() + 30
-            while len(upstream.log) < requests and processes[0].poll() is None and time.monotonic() < deadline:
+            while (
+                len(upstream.log) < requests and processes[0].poll() is None and time.monotonic() < deadline
+            ):
                 time.sleep(0.002)
             time.sleep(dice.random() * 0.05)
             processes[0].send_signal(dice.choice((signal.SIGKILL, signal.SIGINT)))
@@ -95,8 +99,13 @@ def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job passes on "ignore".
     with tempfile.TemporaryDirectory() as folder:
         tally = soak(options.runs, options.seed, Path(folder))
-    endings, faults = ("succeeded", "ended in an error", "were stopped"), ("wrong prefixes", "hangs", "tracebacks", "failed clean runs")
-    print(f"{options.runs} rounds. Of their processes " + ", ".join(f"{tally[name]} {name}" for name in endings))
+    endings, faults = (
+        ("succeeded", "ended in an error", "were stopped"),
+        ("wrong prefixes", "hangs", "tracebacks", "failed clean runs"),
+    )
+    print(
+        f"{options.runs} rounds. Of their processes " + ", ".join(f"{tally[name]} {name}" for name in endings)
+    )
     print(", ".join(f"{tally[name]} {name}" for name in faults))
     return any(tally[name] for name in faults)
 

@@ -60,7 +60,10 @@ REFUSED = {
     "link-out": (lambda: with_members((symlink("libtorch/lib/libx.so"), "../../../evil")), "leads out"),
     "link-absolute": (lambda: with_members((symlink("libtorch/include/x"), "/etc")), "leads out"),
     "link-circle": (lambda: with_members((symlink("libtorch/include/x"), "x")), "circle"),
-    "through-link": (lambda: with_members((symlink("libtorch/include/x"), ".."), ("libtorch/include/x/evil", "")), "both a file and a folder"),
+    "through-link": (
+        lambda: with_members((symlink("libtorch/include/x"), ".."), ("libtorch/include/x/evil", "")),
+        "both a file and a folder",
+    ),
     "duplicate": (lambda: with_members((HEADER, "other")), "twice"),
     "duplicate-respelled": (lambda: with_members((HEADER.replace("/ATen/", "/./ATen//"), "other")), "twice"),
     "clash": (lambda: with_members((f"{HEADER}/x", "")), "both a file and a folder"),
@@ -75,7 +78,10 @@ REFUSED = {
     "not-libtorch": (lambda: zipped({"README": ""}), "neither a torch wheel nor"),
     "not-elf": (lambda: c10_with(lambda data: b"version https://git-lfs"), "libc10.so is not a valid ELF"),
     "cut-elf": (lambda: c10_with(lambda data: data[:3000]), "libc10.so is not a valid ELF"),
-    "other-processor": (lambda: c10_with(lambda data: data[:18] + OTHER_MACHINE + data[20:]), "not for linux-"),
+    "other-processor": (
+        lambda: c10_with(lambda data: data[:18] + OTHER_MACHINE + data[20:]),
+        "not for linux-",
+    ),
 }
 
 
@@ -118,7 +124,9 @@ ACCEPTED = {
     "zip64": with_zip64,
     "descriptors": with_descriptors,
     "stored": lambda: zipped(members(), zipfile.ZIP_STORED),
-    "folder-entries": lambda: with_members(("libtorch/", ""), ("libtorch/lib/", ""), ("__MACOSX/libtorch/._lib", "")),
+    "folder-entries": lambda: with_members(
+        ("libtorch/", ""), ("libtorch/lib/", ""), ("__MACOSX/libtorch/._lib", "")
+    ),
     "other-top": lambda: zipped([(f"./my torch/{name[9:]}", data) for name, data in members()]),
     "no-top": lambda: zipped([(name[9:], data) for name, data in members()]),
     "very-compressible": lambda: zipped(members(**{"include/zeros.h": bytes(5_000_001)})),
@@ -132,20 +140,27 @@ def test_accepted(kind):
 
 
 def test_a_link_inside_the_archive_stays_a_relative_link():
-    Path("libtorch.zip").write_bytes(with_members((symlink("libtorch/lib/libgomp.so.1"), "../lib/libgomp-a34b3233.so.1")))
+    Path("libtorch.zip").write_bytes(
+        with_members((symlink("libtorch/lib/libgomp.so.1"), "../lib/libgomp-a34b3233.so.1"))
+    )
     assert os.readlink(prefix_of("--archive", "libtorch.zip") / "lib/libgomp.so.1") == "libgomp-a34b3233.so.1"
 
 
 def test_a_member_read_by_ranges_must_match_the_record(upstream):
     honest = upstream.publish(torch_wheel("2.9.1", "cpu", padding=3_000_000))
     with zipfile.ZipFile(io.BytesIO(honest.data)) as archive:
-        forged = {name: archive.read(name) for name in archive.namelist()} | {"torch/include/ATen/ATen.h": "// 6.6.6\n"}
+        forged = {name: archive.read(name) for name in archive.namelist()} | {
+            "torch/include/ATen/ATen.h": "// 6.6.6\n"
+        }
     upstream.files[f"/files/{honest.name}"] = zipped(forged)
     assert honest.sha256 in error_of("libtorch", "--profile", "build")
 
 
 def directory_of(count, size=0, name=b"a"):
-    entry = struct.pack("<4s6H3I5H2I", b"PK\1\2", 20, 20, 0, 8, 0, 0, 0, 0, size, len(name), 0, 0, 0, 0, 0, 0) + name
+    entry = (
+        struct.pack("<4s6H3I5H2I", b"PK\1\2", 20, 20, 0, 8, 0, 0, 0, 0, size, len(name), 0, 0, 0, 0, 0, 0)
+        + name
+    )
     return entry * count + struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, 1, 1, len(entry) * count, 0, 0)
 
 
@@ -155,7 +170,10 @@ def directory_of(count, size=0, name=b"a"):
         (lambda: directory_of(limits.MEMBERS + 1), "limit of 200,000 members"),
         (lambda: directory_of(1000, name=b"a" * 60_000), "directory is over the limit"),
         (lambda: directory_of(20, size=4_000_000_000), "the limit is 64.0 GB"),
-        (lambda: zipped(members(**{"build-version": bytes(limits.METADATA_BYTES + 1)})), "over the limit of 16.0 MB"),
+        (
+            lambda: zipped(members(**{"build-version": bytes(limits.METADATA_BYTES + 1)})),
+            "over the limit of 16.0 MB",
+        ),
     ],
     ids=("members", "directory", "unpacked", "metadata"),
 )
@@ -182,7 +200,9 @@ def test_a_zip_with_any_bytes_changed_gives_its_own_members_or_is_refused():
         file = LocalFile(Path("changed.zip"))
         try:
             archive = Archive(file)
-            assert {name: archive.read(member) for name, member in archive.members.items()}.items() <= files.items()
+            assert {
+                name: archive.read(member) for name, member in archive.members.items()
+            }.items() <= files.items()
         except IntegrityError as error:
             assert "refused" in str(error)
         finally:

@@ -26,10 +26,16 @@ def test_a_bundle_runs_when_it_is_moved_and_the_cache_is_gone(main, cache):
     text = cli("bundle", main, "-o", "out").stdout
     assert "lib/libtorch_cuda.so" in text and "needs glibc 2." in text and "libcuda.so.1" in text
     bundle = snapshot("out")
-    assert {"lib/libcudnn_ops.so.9", "lib/libnvrtc-builtins.so.12.8", "lib/libcusolver.so.11"} <= bundle.keys()
+    assert {
+        "lib/libcudnn_ops.so.9",
+        "lib/libnvrtc-builtins.so.12.8",
+        "lib/libcusolver.so.11",
+    } <= bundle.keys()
     assert {"licenses/torch/LICENSE", "licenses/nvidia-cudnn-cu12/LICENSE"} <= bundle.keys()
     assert not [path for path in bundle if "nvtx" in path or "libc.so" in path or "libcuda.so" in path]
-    assert all(data == (prefix / path).read_bytes() for path, data in bundle.items() if path.startswith("lib/"))
+    assert all(
+        data == (prefix / path).read_bytes() for path, data in bundle.items() if path.startswith("lib/")
+    )
     assert not Path("out/lib/libc10.so").samefile(prefix / "lib/libc10.so")
     assert Path("twin").read_bytes() == before and b"provision-v1" not in bundle["bin/main"]
 
@@ -51,9 +57,13 @@ def test_the_users_own_libraries_come_along(main):
 def test_exclude_drops_a_part_with_what_only_it_needs_and_says_what_stops(main):
     result = cli("bundle", main, "-o", "out", "--exclude", "torch_cuda_linalg", "--exclude", "libcudnn_ops*")
     assert "without libtorch_cuda_linalg.so, this may stop working: torch.linalg" in result.stderr
-    assert not {"libtorch_cuda_linalg.so", "libcusolver.so.11", "libcudnn_ops.so.9"} & set(os.listdir("out/lib"))
+    assert not {"libtorch_cuda_linalg.so", "libcusolver.so.11", "libcudnn_ops.so.9"} & set(
+        os.listdir("out/lib")
+    )
     assert run_bare("out/bin/main") == "42 cuda=1\n"
-    assert "cannot start without libcublas.so.12" in error_of("bundle", main, "-o", "x", "--exclude", "cublas", status=2)
+    assert "cannot start without libcublas.so.12" in error_of(
+        "bundle", main, "-o", "x", "--exclude", "cublas", status=2
+    )
     assert "names no library" in error_of("bundle", main, "-o", "x", "--exclude", "nothing", status=2)
 
 

@@ -30,7 +30,10 @@ def test_list_counts_shared_files_once(prefixes, cache):
     listing = json_of("cache", "list")
     old, new = listing["trees"]
     assert listing["total_bytes"] == int(run("du", "-sB1", "-c", *prefixes).stdout.split()[-2])
-    assert old["bytes"] + new["unshared_bytes"] == listing["total_bytes"] and new["unshared_bytes"] < new["bytes"] / 2
+    assert (
+        old["bytes"] + new["unshared_bytes"] == listing["total_bytes"]
+        and new["unshared_bytes"] < new["bytes"] / 2
+    )
     assert old["last_use"] < new["last_use"] and prefixes[0].name in cli("cache", "list").stdout
 
 
@@ -43,14 +46,21 @@ def test_verify_finds_damage_and_repair_mends_it_in_place(prefixes, upstream):
     shared.write_bytes(shared.read_bytes()[::-1])
     os.link(shared, "mine")
     report = json.loads(cli("cache", "verify", "--json", status=1).stdout)["trees"]
-    assert report[0]["damage"] == {"include/ATen/ATen.h": "missing", "lib/libcudart.so": "missing", "lib/libcublas.so.12": "changed"}
+    assert report[0]["damage"] == {
+        "include/ATen/ATen.h": "missing",
+        "lib/libcudart.so": "missing",
+        "lib/libcublas.so.12": "changed",
+    }
     assert report[1]["damage"] == {"lib/libcublas.so.12": "changed"}
 
     upstream.log.clear()
     cli("cache", "verify", "--repair")
     assert [snapshot(prefix) for prefix in prefixes] == before
     assert Path("mine").read_bytes() != shared.read_bytes()
-    assert {exchange.path.split("-")[0] for exchange in upstream.requests_for("/files/")} == {"/files/torch", "/files/nvidia_cublas_cu12"}
+    assert {exchange.path.split("-")[0] for exchange in upstream.requests_for("/files/")} == {
+        "/files/torch",
+        "/files/nvidia_cublas_cu12",
+    }
 
 
 @pytest.mark.parametrize("victim", ["lib/libcudnn_ops.so.9", ".ok", "provision.json"])
@@ -68,7 +78,11 @@ def test_repair_needs_neither_the_manifest_nor_the_facts(prefixes):
 
 
 def test_prune_removes_prefixes_only_when_asked_and_spares_the_recent(prefixes, cache):
-    theirs = [cache / "2.9.1/linux-x86_64/cpu/.ok", cache / "provision-v1/prefixes/mine/notes", cache / "provision-v1/downloads/x.zip"]
+    theirs = [
+        cache / "2.9.1/linux-x86_64/cpu/.ok",
+        cache / "provision-v1/prefixes/mine/notes",
+        cache / "provision-v1/downloads/x.zip",
+    ]
     for path in theirs:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
@@ -76,14 +90,20 @@ def test_prune_removes_prefixes_only_when_asked_and_spares_the_recent(prefixes, 
     age(prefixes[0], 40)
     assert [Path(entry["path"]).parent.name for entry in json_of("cache", "prune")["removed"]] == ["staging"]
     before = snapshot(cache)
-    assert f"Would remove prefixes/{prefixes[0].name}" in cli("cache", "prune", "--older-than", "30d", "--dry-run").stdout
+    assert (
+        f"Would remove prefixes/{prefixes[0].name}"
+        in cli("cache", "prune", "--older-than", "30d", "--dry-run").stdout
+    )
     assert snapshot(cache) == before
     assert "used in the last hour" in cli("cache", "prune", "--max-size", "0").stdout
     assert [prefix.exists() for prefix in prefixes] == [False, True]
     assert_runs("2.9.1+cu128", "--offline", cuda=True)
 
     (prefixes[1] / "lib/libmine.so").touch()
-    assert "lib/libmine.so, which we did not put there" in cli("cache", "prune", "--max-size", "0", "--force").stdout
+    assert (
+        "lib/libmine.so, which we did not put there"
+        in cli("cache", "prune", "--max-size", "0", "--force").stdout
+    )
     (prefixes[1] / "lib/libmine.so").unlink()
     cli("cache", "prune", "--max-size", "0", "--force")
     assert not prefixes[1].exists() and all(path.exists() for path in theirs)
@@ -130,7 +150,10 @@ def test_a_cache_works_at_another_path_with_its_hard_links_lost(prefixes, cache,
     os.environ["LIBTORCH_HOME"] = str(moved)
     upstream.log.clear()
     assert_runs("2.9.1+cu128", cuda=True)
-    assert str(cache) not in Path(cli("emit", "cmake", "2.9.1+cu128").stdout.split('"')[1], "TorchConfig.cmake").read_text()
+    assert (
+        str(cache)
+        not in Path(cli("emit", "cmake", "2.9.1+cu128").stdout.split('"')[1], "TorchConfig.cmake").read_text()
+    )
     cli("cache", "verify")
     assert upstream.log == []
 
@@ -142,7 +165,10 @@ def test_a_read_only_cache_serves_its_prefixes_and_hooks(prefixes, cache):
     mount = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
     read_only = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, cache, *PROVISION)
     assert run(*read_only, "libtorch", "2.9.1+cu128").stdout == f"{prefixes[1]}\n"
-    assert str(prefixes[1]) in run(*read_only, "exec", "--torch", "2.9.1+cu128", "pkg-config", "--libs", "libtorch").stdout
+    assert (
+        str(prefixes[1])
+        in run(*read_only, "exec", "--torch", "2.9.1+cu128", "pkg-config", "--libs", "libtorch").stdout
+    )
     run(*read_only, "cache", "verify")
     run(*read_only, "cache", "warm", "2.9.1+cu128")
     assert "another --cache-dir" in run(*read_only, "libtorch", "2.9.1+cpu", status=1).stderr

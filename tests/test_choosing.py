@@ -29,7 +29,13 @@ def chosen_file(*options, **more):
 
 @pytest.fixture
 def releases_on_offer(upstream):
-    for version, flavour in (("2.7.1", "cu126"), ("2.9.0", "cu128"), ("2.9.1", "cu128"), ("2.10.0", "cu128"), ("2.13.0", "cu130")):
+    for version, flavour in (
+        ("2.7.1", "cu126"),
+        ("2.9.0", "cu128"),
+        ("2.9.1", "cu128"),
+        ("2.10.0", "cu128"),
+        ("2.13.0", "cu130"),
+    ):
         upstream.publish_build(version, flavour)
     upstream.publish(torch_wheel("2.14.0rc1", "cu130"), torch_wheel("1.13.1", "cu117"))
     upstream.publish_on_site(torch_wheel("2.13.0", "cu126", label=True), "cu126")
@@ -89,7 +95,9 @@ def test_an_impossible_request_lists_the_nearest_builds(cache):
     error = error_of("libtorch", "2.9.1+cu130")
     assert "2.9.1: cpu, cu128" in error and "2.13.0: cpu, cu126, cu130" in error
     assert "Did you mean cu128?" in error_of("libtorch", "2.9.1", "--flavour", "cu182")
-    assert "macOS has cpu builds only" in error_of("libtorch", "--flavour", "cu128", "--platform", "macos-arm64")
+    assert "macOS has cpu builds only" in error_of(
+        "libtorch", "--flavour", "cu128", "--platform", "macos-arm64"
+    )
     assert leftovers(cache) == []
 
 
@@ -103,7 +111,13 @@ def test_a_dry_run_shows_plan_size_and_reasons_and_reads_little(upstream, cache)
 
 
 def test_the_wheel_of_a_build_does_not_depend_on_our_python(upstream, tmp_path):
-    kinds = [("cp312-cp312", "9"), ("cp39-cp39t", ""), ("cp310-cp310", ""), ("cp310-cp310", "3"), ("cp310-cp310", "2")]
+    kinds = [
+        ("cp312-cp312", "9"),
+        ("cp39-cp39t", ""),
+        ("cp310-cp310", ""),
+        ("cp310-cp310", "3"),
+        ("cp310-cp310", "2"),
+    ]
     upstream.publish(*(torch_wheel("2.10.0", "cpu", python=python, build=build) for python, build in kinds))
     assert chosen_file().startswith("torch-2.10.0-3-cp310-")
     local = torch_wheel("2.10.0", "cpu", python="cp313-cp313").save(tmp_path / "index/torch")
@@ -155,7 +169,9 @@ def test_pytorchs_site_out_of_reach_costs_one_warning_and_a_few_seconds(upstream
         started = time.monotonic()
         assert cli("libtorch", "--pytorch-url", site).stderr.count("warning:") == 1
         assert time.monotonic() - started < 12
-        assert "could not be asked" in error_of("libtorch", "2.9.1+cu126", "--pytorch-url", site, "--timeout", "0.2")
+        assert "could not be asked" in error_of(
+            "libtorch", "2.9.1+cu126", "--pytorch-url", site, "--timeout", "0.2"
+        )
 
 
 def test_a_request_is_remembered_until_upgrade_and_binds_no_other(upstream):
@@ -194,8 +210,16 @@ def test_an_html_index_serves_too(upstream):
 @pytest.mark.parametrize(
     ("path", "text", "variables"),
     [
-        ("pip.conf", "\ufeff[global]\r\nindex-url = {empty}\r\n[install]\r\nextra_index_url =\r\n  {missing}\r\n  {index}\r\n", {"PIP_CONFIG_FILE": "pip.conf", "PIP_INDEX_URL": ""}),
-        ("uv.toml", '[[index]]\nurl = "{index}"\n[[index]]\nurl = "http://127.0.0.1:9"\nexplicit = true', {"UV_NO_CONFIG": "0"}),
+        (
+            "pip.conf",
+            "\ufeff[global]\r\nindex-url = {empty}\r\n[install]\r\nextra_index_url =\r\n  {missing}\r\n  {index}\r\n",
+            {"PIP_CONFIG_FILE": "pip.conf", "PIP_INDEX_URL": ""},
+        ),
+        (
+            "uv.toml",
+            '[[index]]\nurl = "{index}"\n[[index]]\nurl = "http://127.0.0.1:9"\nexplicit = true',
+            {"UV_NO_CONFIG": "0"},
+        ),
         ("pyproject.toml", '[tool.uv]\nindex-url = "{index}"', {"UV_NO_CONFIG": ""}),
         ("unused", "", {"UV_INDEX": "internal={index}"}),
     ],
@@ -205,7 +229,9 @@ def test_pips_and_uvs_indexes_are_used_unless_ours_is_given(serve, upstream, tmp
     other.publish_build()
     names = {"index": other.index, "empty": upstream.index, "missing": (tmp_path / "nowhere").as_uri()}
     Path(path).write_text(text.format(**names))
-    variables = {name: value.format(**names) for name, value in variables.items()} | {"XDG_CONFIG_HOME": tmp_path}
+    variables = {name: value.format(**names) for name, value in variables.items()} | {
+        "XDG_CONFIG_HOME": tmp_path
+    }
     assert "There is no" in error_of("libtorch", env=variables)
     assert chosen(env=variables | {"PROVISION_INDEX_URL": ""}) == ("2.9.1", "cpu")
 
@@ -237,7 +263,9 @@ def test_a_replaced_archive_gives_a_new_prefix():
     assert prefix_of("--archive", archive) != first
 
 
-@pytest.mark.parametrize(("glibc", "words"), [(None, "musl"), ((2, 17), "needs glibc 2.28, and this host has 2.17")])
+@pytest.mark.parametrize(
+    ("glibc", "words"), [(None, "musl"), ((2, 17), "needs glibc 2.28, and this host has 2.17")]
+)
 def test_an_unfit_c_library_is_told_before_the_download(upstream, monkeypatch, glibc, words):
     upstream.publish_build(padding=3_000_000, platform=f"manylinux_2_28_{MACHINE}")
     monkeypatch.setattr(host, "host_glibc", lambda: glibc)
@@ -253,15 +281,28 @@ def test_list_shows_what_is_on_offer_and_what_is_cached():
     assert builds["2.13.0", "cu126"]["source"] == "PyTorch's wheel index"
     assert [build for build in builds if builds[build]["cached"]] == [("2.9.1", "cu128")]
     assert not [version for version, _ in builds if version.startswith("1.") or "rc" in version]
-    assert [line.split()[0] for line in cli("list", "2.9", "--flavour", "cu128").stdout.splitlines()] == ["VERSION", "2.9.1", "2.9.0"]
+    assert [line.split()[0] for line in cli("list", "2.9", "--flavour", "cu128").stdout.splitlines()] == [
+        "VERSION",
+        "2.9.1",
+        "2.9.0",
+    ]
 
 
 def test_every_row_of_the_tables_is_sound():
     for minor, (flavours, on_index) in releases.RELEASES.items():
         assert on_index in flavours.split() and set(flavours.split()) <= set(KNOWN_FLAVOURS)
-        assert all((8, 0) in releases.architectures(f"2.{minor}", flavour, "linux-x86_64") for flavour in flavours.split())
+        assert all(
+            (8, 0) in releases.architectures(f"2.{minor}", flavour, "linux-x86_64")
+            for flavour in flavours.split()
+        )
     for component, stems in libraries.COMPONENTS.items():
-        assert {libraries.component_of_library(f"lib{stem.replace('*', 'x')}.so.1") for stem in stems} == {component}
-    for flavour, rows in read_toml(REPOSITORY / "provisioner/resolve/conda_nvcc.toml")["linux-x86_64"].items():
-        assert all(f"-12.{flavour[-1]}." in name and size > 0 and len(digest) == 64 for name, size, digest in rows)
+        assert {libraries.component_of_library(f"lib{stem.replace('*', 'x')}.so.1") for stem in stems} == {
+            component
+        }
+    for flavour, rows in read_toml(REPOSITORY / "provisioner/resolve/conda_nvcc.toml")[
+        "linux-x86_64"
+    ].items():
+        assert all(
+            f"-12.{flavour[-1]}." in name and size > 0 and len(digest) == 64 for name, size, digest in rows
+        )
         assert any(name.startswith("cuda-nvcc-tools") for name, _, _ in rows)

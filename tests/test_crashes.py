@@ -23,15 +23,25 @@ def torch(upstream):
     return upstream.publish_build(padding=3_000_000)
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "signal_number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name
+)
 def test_a_run_that_is_stopped_half_way_is_resumed(torch, upstream, cache, tmp_path, signal_number):
     upstream.fault = times(1, is_bulk, lambda exchange: vars(exchange).update(cut=2_000_000, stall=120))
     (tmp_path / "tmp").mkdir()
-    process = start("libtorch", env={"TMPDIR": str(tmp_path / "tmp")}, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
-    wait_until(lambda: any(re.search(rb" 200\d{4}\]", journal.read_bytes()) for journal in cache.rglob("*.journal")))
+    process = start(
+        "libtorch",
+        env={"TMPDIR": str(tmp_path / "tmp")},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    wait_until(
+        lambda: any(re.search(rb" 200\d{4}\]", journal.read_bytes()) for journal in cache.rglob("*.journal"))
+    )
     process.send_signal(signal_number)
     _, said = process.communicate(timeout=10)
-    assert "Traceback" not in said and process.returncode == (130 if signal_number == signal.SIGINT else -signal_number)
+    assert "Traceback" not in said and process.returncode == (
+        130 if signal_number == signal.SIGINT else -signal_number
+    )
     assert not list(cache.rglob(".ok")) and not list((tmp_path / "tmp").iterdir())
 
     assert json_of("libtorch")["downloaded_bytes"] < 1_200_000
@@ -54,7 +64,9 @@ def test_twelve_processes_download_one_copy_and_say_what_they_wait_for(torch, up
     for number in range(12):
         with open(f"{number}.log", "w") as log:
             processes.append(start("libtorch", "--timeout", "90", stderr=log))
-    assert {(process.communicate()[0], process.returncode) for process in processes} == {(f"{prefix_of()}\n", 0)}
+    assert {(process.communicate()[0], process.returncode) for process in processes} == {
+        (f"{prefix_of()}\n", 0)
+    }
     assert upstream.bytes_sent(torch.name) < 1.05 * len(torch.data)
     assert len(upstream.requests_for("/files/nvidia_cudnn")) == 1 and leftovers(cache) == []
 
@@ -77,7 +89,9 @@ def test_a_full_disk_gives_a_clear_error_and_the_next_run_works(torch, upstream,
     cache.mkdir()
     script = f"""mount -t tmpfs -o size={size} none "$0" && ! "$@" libtorch && [ -z "$(find "$0" -name .ok)" ] &&
         echo "full" >&2 && mount -o remount,size=100m,nr_inodes=9999 "$0" && "$@" libtorch && "$@" cache verify"""
-    first, _ = run("unshare", "--map-root-user", "--mount", "sh", "-c", script, cache, *PROVISION).stderr.split("\nfull\n")
+    first, _ = run(
+        "unshare", "--map-root-user", "--mount", "sh", "-c", script, cache, *PROVISION
+    ).stderr.split("\nfull\n")
     assert words in first and "Free some space" in first and "Traceback" not in first
     assert upstream.bytes_sent(torch.name) < 1.05 * len(torch.data)
 
@@ -139,4 +153,7 @@ def test_it_works_by_nfs_rules_and_without_hard_links(torch, upstream, monkeypat
 
 
 def test_a_short_soak():
-    assert "0 wrong prefixes, 0 hangs, 0 tracebacks" in run(sys.executable, REPOSITORY / "tests/soak.py", "--runs", "4").stdout
+    assert (
+        "0 wrong prefixes, 0 hangs, 0 tracebacks"
+        in run(sys.executable, REPOSITORY / "tests/soak.py", "--runs", "4").stdout
+    )

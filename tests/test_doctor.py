@@ -28,12 +28,16 @@ def faults(*arguments, **variables):
 
 
 def linked_files(node):
-    children = [child for child in node["loads"] if not child["dlopen"] and not child["name"].startswith("ld-")]
+    children = [
+        child for child in node["loads"] if not child["dlopen"] and not child["name"].startswith("ld-")
+    ]
     return {Path(child["path"]).resolve() for child in children}.union(*map(linked_files, children))
 
 
 def test_a_sound_program_has_no_fault_and_the_real_loaders_tree(lib):
-    Path("trap.c").write_text('#include <stdio.h>\n__attribute__((constructor)) static void run(void) { fopen("ran", "w"); }')
+    Path("trap.c").write_text(
+        '#include <stdio.h>\n__attribute__((constructor)) static void run(void) { fopen("ran", "w"); }'
+    )
     main = build_main(extra=["trap.c"])
     report = json_of("doctor", main)
     assert not Path("ran").exists()
@@ -68,7 +72,17 @@ def test_a_library_shadowed_through_ld_library_path(lib, name):
 def test_cuda_dropped_by_as_needed(lib):
     Path("main.cpp").write_text(MAIN)
     flags = cli("emit", "cflags").stdout.split()
-    run("c++", "main.cpp", *flags, f"-L{lib}", f"-Wl,--as-needed,-rpath,{lib}", "-ltorch", "-ltorch_cuda", "-ltorch_cpu", "-lc10")
+    run(
+        "c++",
+        "main.cpp",
+        *flags,
+        f"-L{lib}",
+        f"-Wl,--as-needed,-rpath,{lib}",
+        "-ltorch",
+        "-ltorch_cuda",
+        "-ltorch_cpu",
+        "-lc10",
+    )
     assert run_bare("./a.out") == "42 cuda=0\n"
     assert list(faults("a.out")) == ["cuda-dropped"]
 
@@ -82,12 +96,20 @@ def test_a_mixed_cxx_abi(lib):
 def test_two_libtorches(lib):
     other = Path(shutil.copytree(lib, "other/lib")).absolute()
     write("libplugin.so", library("libplugin.so", ("libtorch_cpu.so",), path=other))
-    assert str(other) in faults(write("main", program(["libtorch.so", "libplugin.so"], path=f"{lib}:$ORIGIN")))["two-libtorches"]
+    assert (
+        str(other)
+        in faults(write("main", program(["libtorch.so", "libplugin.so"], path=f"{lib}:$ORIGIN")))[
+            "two-libtorches"
+        ]
+    )
     by_runpath = write("main", program(["libtorch.so"], search="runpath", path=lib))
     assert "two-libtorches" in faults(by_runpath, LD_LIBRARY_PATH=other)
 
 
-@pytest.mark.parametrize(("driver", "capability", "kind"), [("470.82.01", "8.6", "unsupported-driver"), ("570.86.10", "6.1", "unsupported-gpu")])
+@pytest.mark.parametrize(
+    ("driver", "capability", "kind"),
+    [("470.82.01", "8.6", "unsupported-driver"), ("570.86.10", "6.1", "unsupported-gpu")],
+)
 def test_a_gpu_or_driver_that_the_flavour_does_not_support(lib, driver, capability, kind):
     main = build_main()
     have_gpus(driver, capability)
@@ -116,8 +138,14 @@ def test_a_link_stub_on_the_rpath(lib):
 
 def test_the_host_report_gives_autos_reasons_and_no_secret():
     have_gpus("550.54.15", "8.9")
-    text = cli("doctor", "--torch", "2.13", "--index-url", "https://me:hunter2@example.test/simple?token=abc").stdout
-    assert "auto would take cu126" in text and "cu130 needs driver 580" in text and "compute capability 8.9" in text
+    text = cli(
+        "doctor", "--torch", "2.13", "--index-url", "https://me:hunter2@example.test/simple?token=abc"
+    ).stdout
+    assert (
+        "auto would take cu126" in text
+        and "cu130 needs driver 580" in text
+        and "compute capability 8.9" in text
+    )
     assert "https://example.test/simple" in text and "hunter2" not in text and "abc" not in text
 
 

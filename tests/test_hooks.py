@@ -82,9 +82,22 @@ def test_cmake_checks_the_version():
 @pytest.mark.parametrize("profile", ["build", "full"])
 def test_cmake_finds_the_torch_python_stub_and_keeps_it_off_the_rpath(profile):
     module = 'find_library(STUB torch_python PATHS "${TORCH_INSTALL_PREFIX}/lib" REQUIRED)\nadd_library(main MODULE'
-    text = CMAKE.format(before="").replace("add_executable(main", module).replace('LIBRARIES}"', 'LIBRARIES}" ${STUB}')
+    text = (
+        CMAKE.format(before="")
+        .replace("add_executable(main", module)
+        .replace('LIBRARIES}"', 'LIBRARIES}" ${STUB}')
+    )
     Path("CMakeLists.txt").write_text(text.replace("install(TARGETS main)", ""))
-    provision("exec", "--profile", profile, "--", "cmake", "-B", "build", "-DCMAKE_MODULE_LINKER_FLAGS=-Wl,--as-needed")
+    provision(
+        "exec",
+        "--profile",
+        profile,
+        "--",
+        "cmake",
+        "-B",
+        "build",
+        "-DCMAKE_MODULE_LINKER_FLAGS=-Wl,--as-needed",
+    )
     run("cmake", "--build", "build")
     section = dynamic_section("build/libmain.so")
     assert "stubs" not in section and ("PATH" in section) == (profile == "full")
@@ -95,7 +108,9 @@ def test_cmake_finds_the_torch_python_stub_and_keeps_it_off_the_rpath(profile):
 
 @needs("make", "pkg-config")
 def test_make(any_path):
-    Path("Makefile").write_text((Path(__file__).parents[1] / "hooks/make/Makefile").read_text().replace("fit_line", "main"))
+    Path("Makefile").write_text(
+        (Path(__file__).parents[1] / "hooks/make/Makefile").read_text().replace("fit_line", "main")
+    )
     provision("exec", "--", "make", "LDFLAGS=-Wl,--as-needed")
     assert_has_cuda_and_one_rpath("main")
 
@@ -104,8 +119,17 @@ def test_make(any_path):
 def test_meson_with_the_emitted_file(tmp_path):
     os.environ["LIBTORCH_HOME"] = str(tmp_path / "a b")
     Path("libtorch.pc").write_text(cli("emit", "pkg-config").stdout)
-    Path("meson.build").write_text("project('m', 'cpp')\nexecutable('main', 'main.cpp', dependencies: dependency('libtorch'), install: true)")
-    run("meson", "setup", "build", "--prefix", Path("installed").absolute(), env={"PKG_CONFIG_PATH": Path.cwd()})
+    Path("meson.build").write_text(
+        "project('m', 'cpp')\nexecutable('main', 'main.cpp', dependencies: dependency('libtorch'), install: true)"
+    )
+    run(
+        "meson",
+        "setup",
+        "build",
+        "--prefix",
+        Path("installed").absolute(),
+        env={"PKG_CONFIG_PATH": Path.cwd()},
+    )
     run("meson", "install", "-C", "build")
     assert run_bare("installed/bin/main") == "42 cuda=1\n"
 
@@ -128,7 +152,9 @@ def test_cargo_where_a_dependency_links_libtorch(tmp_path):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(text)
     # The flag must reach the `provision` in build.rs.
-    provision("exec", "--flavour", "cu128", "--", "cargo", "build", "--offline", env={"LIBTORCH_CUDA_VERSION": None})
+    provision(
+        "exec", "--flavour", "cu128", "--", "cargo", "build", "--offline", env={"LIBTORCH_CUDA_VERSION": None}
+    )
     assert_has_cuda_and_one_rpath("target/debug/main")
 
 
@@ -139,12 +165,16 @@ def test_cabal_where_libtorch_ffi_links_libtorch(tmp_path):
     files = {
         "cabal.project": "packages: . ffi",
         "cabal.project.local": cli("emit", "cabal").stdout,
-        "main.cabal": head.format("main") + "executable main\n  main-is: Main.hs\n  build-depends: base, libtorch-ffi",
+        "main.cabal": head.format("main")
+        + "executable main\n  main-is: Main.hs\n  build-depends: base, libtorch-ffi",
         "Main.hs": 'import Ffi\nmain = putStrLn (show (answer 0) ++ " cuda=" ++ show (answer 1))',
-        "ffi/libtorch-ffi.cabal": head.format("libtorch-ffi") + "flag cuda\n  default: False\nlibrary\n  exposed-modules: Ffi"
+        "ffi/libtorch-ffi.cabal": head.format("libtorch-ffi")
+        + "flag cuda\n  default: False\nlibrary\n  exposed-modules: Ffi"
         "\n  build-depends: base\n  cxx-sources: shim.cpp\n  extra-libraries: c10 torch torch_cpu",
-        "ffi/Ffi.hs": "{-# LANGUAGE ForeignFunctionInterface #-}\nmodule Ffi where\nforeign import ccall answer :: Int -> Int",
-        "ffi/shim.cpp": '#include <torch/torch.h>\nextern "C" long answer(long n) { return n ? c10_has_cuda : torch_answer(); }',
+        "ffi/Ffi.hs": "{-# LANGUAGE ForeignFunctionInterface #-}\n"
+        "module Ffi where\nforeign import ccall answer :: Int -> Int",
+        "ffi/shim.cpp": "#include <torch/torch.h>\n"
+        'extern "C" long answer(long n) { return n ? c10_has_cuda : torch_answer(); }',
     }
     Path("ffi").mkdir()
     for path, text in files.items():
@@ -158,7 +188,9 @@ def test_cabal_where_libtorch_ffi_links_libtorch(tmp_path):
 def test_env(any_path, shell):
     Path("env").write_text(cli("emit", "env", "--shell", shell).stdout)
     load = ". ./env" if shell == "sh" else "source env"
-    lines = run(shell, "-c", f"{load}; env", env={"PKG_CONFIG_PATH": "/mine", "CMAKE_PREFIX_PATH": None}).stdout
+    lines = run(
+        shell, "-c", f"{load}; env", env={"PKG_CONFIG_PATH": "/mine", "CMAKE_PREFIX_PATH": None}
+    ).stdout
     variables = dict(line.split("=", 1) for line in lines.splitlines() if "=" in line)
     assert variables["LIBTORCH"] == str(prefix_of())
     assert variables["PKG_CONFIG_PATH"] == f"{variables['CMAKE_PREFIX_PATH']}/lib/pkgconfig:/mine"
@@ -167,7 +199,10 @@ def test_env(any_path, shell):
 
 
 def test_exec_passes_on_arguments_exit_status_and_signals():
-    assert provision("exec", "--", "sh", "-c", 'echo "$1"; exit 7', "sh", "--flavour $x", status=7).stdout == "--flavour $x\n"
+    assert (
+        provision("exec", "--", "sh", "-c", 'echo "$1"; exit 7', "sh", "--flavour $x", status=7).stdout
+        == "--flavour $x\n"
+    )
     assert "cannot be run" in provision("exec", "--", "no-such-program", status=127).stderr
     process = start("exec", "--", "sh", "-c", "trap 'exit 9' TERM; touch ready; while :; do sleep 0.05; done")
     wait_until(Path("ready").exists)
@@ -176,7 +211,17 @@ def test_exec_passes_on_arguments_exit_status_and_signals():
     provision("exec", "--", "sh", "-c", "kill -PIPE $$", status=-signal.SIGPIPE)
 
 
-@pytest.mark.parametrize(("folder", "format_name", "reason"), [("a:b", "ldflags", "splits an rpath"), ("a:b", "env", "splits an rpath"), ("$ORIGIN", "cargo", "replaces"), ("a\nb", "cargo", "line break"), ("a\nb", "pkg-config", "line break"), ("a;b", "cmake", "';'")])
+@pytest.mark.parametrize(
+    ("folder", "format_name", "reason"),
+    [
+        ("a:b", "ldflags", "splits an rpath"),
+        ("a:b", "env", "splits an rpath"),
+        ("$ORIGIN", "cargo", "replaces"),
+        ("a\nb", "cargo", "line break"),
+        ("a\nb", "pkg-config", "line break"),
+        ("a;b", "cmake", "';'"),
+    ],
+)
 def test_what_a_format_cannot_carry_is_refused_with_the_reason(tmp_path, folder, format_name, reason):
     assert reason in error_of("emit", format_name, "--cache-dir", tmp_path / folder)
 
@@ -190,7 +235,9 @@ def test_json_has_the_same_flags():
 def test_auditwheel_excludes_what_pips_torch_brings():
     words = cli("emit", "auditwheel").stdout.split()
     assert set(words[::2]) == {"--exclude"}
-    assert {"libc10.so", "libtorch_python.so", "libcudart.so.12", "libcublas.so.12", "libcuda.so.1"} <= set(words[1::2])
+    assert {"libc10.so", "libtorch_python.so", "libcudart.so.12", "libcublas.so.12", "libcuda.so.1"} <= set(
+        words[1::2]
+    )
 
 
 def through_shell(shell, quote):
@@ -204,9 +251,16 @@ def through_cmake(word):
 
 
 def through_pkg_config(word):
-    Path("word.pc").write_text(f"Name: w\nDescription: w\nVersion: 1\nCflags: {pkgconfig.field([word])}\n", encoding="utf-8")
+    Path("word.pc").write_text(
+        f"Name: w\nDescription: w\nVersion: 1\nCflags: {pkgconfig.field([word])}\n", encoding="utf-8"
+    )
     Path("Makefile").write_text("all:\n\t@cc -E -v $(shell pkg-config --cflags ./word.pc) - </dev/null\n")
-    return "-I" + re.search(r'ignoring nonexistent directory "(.*/end)"\n', run("make", env={"LC_ALL": "C"}).stderr)[1]
+    return (
+        "-I"
+        + re.search(r'ignoring nonexistent directory "(.*/end)"\n', run("make", env={"LC_ALL": "C"}).stderr)[
+            1
+        ]
+    )
 
 
 def through_ghc(word):

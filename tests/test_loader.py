@@ -65,12 +65,17 @@ def test_a_cycle_and_a_file_under_two_names_load_once():
 
 
 needed = st.lists(st.sampled_from(NAMES), unique=True, max_size=2).map(tuple)
-search_paths = st.tuples(st.sampled_from(["rpath", "runpath", None]), st.sampled_from(["$ORIGIN", "$ORIGIN/../x", "$ORIGIN/../y:$ORIGIN/../x"]))
+search_paths = st.tuples(
+    st.sampled_from(["rpath", "runpath", None]),
+    st.sampled_from(["$ORIGIN", "$ORIGIN/../x", "$ORIGIN/../y:$ORIGIN/../x"]),
+)
 
 
 @settings(max_examples=50)
 @given(
-    st.dictionaries(st.tuples(st.sampled_from("xyz"), st.sampled_from(NAMES)), st.tuples(needed, search_paths), min_size=3),
+    st.dictionaries(
+        st.tuples(st.sampled_from("xyz"), st.sampled_from(NAMES)), st.tuples(needed, search_paths), min_size=3
+    ),
     st.sampled_from([NAMES[:1], NAMES[:2], NAMES[::-1]]),
     search_paths,
     st.booleans(),
@@ -95,11 +100,18 @@ def test_the_closure_misses_what_the_real_loader_misses(libraries):
             write(f"{root}/{name}", library(name, needs))
         closure = Closure(Path(root), PLATFORM)
         closure.scan("test", libraries)
-        assert set(closure.missing()) == loaded_by_the_real_loader(write(f"{root}/main", program(libraries)))[1]
+        assert (
+            set(closure.missing()) == loaded_by_the_real_loader(write(f"{root}/main", program(libraries)))[1]
+        )
 
 
 @settings(max_examples=300)
-@given(st.lists(st.tuples(st.integers(0, 700) | st.integers(-4500, -1), st.binary(min_size=1, max_size=8)), max_size=4), st.none() | st.integers(0, 15000))
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 700) | st.integers(-4500, -1), st.binary(min_size=1, max_size=8)), max_size=4
+    ),
+    st.none() | st.integers(0, 15000),
+)
 def test_a_damaged_elf_file_is_read_or_refused(changes, length):
     data = bytearray(library("liba.so", ("libb.so",)))
     for offset, replacement in changes:
@@ -116,7 +128,10 @@ def test_a_stub_links_and_loads(linker):
         pytest.skip(f"ld.{linker} is not installed")
     write("libcuda.so", stub_library("libcuda.so.1", PLATFORM))
     Path("main.c").write_text("int main(void) { return 0; }")
-    assert run("cc", f"-fuse-ld={linker}", "main.c", "-L.", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lcuda").stderr == ""
+    assert (
+        run("cc", f"-fuse-ld={linker}", "main.c", "-L.", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lcuda").stderr
+        == ""
+    )
     assert "[libcuda.so.1]" in dynamic_section("a.out")
     Path("libcuda.so").rename("libcuda.so.1")
     run("./a.out")

@@ -51,7 +51,10 @@ def test_the_lock_decides_until_it_is_upgraded(torch, upstream):
     assert "up to date" in cli("lock").stderr and upstream.log == []
     assert "lock --upgrade" in cli("libtorch", "--upgrade").stderr
     cli("lock", "--upgrade")
-    assert [(plan.version, plan.flavour) for plan in read_lock(LOCK).plans] == [("2.9.2", "cpu"), ("2.9.2", "cu128")]
+    assert [(plan.version, plan.flavour) for plan in read_lock(LOCK).plans] == [
+        ("2.9.2", "cpu"),
+        ("2.9.2", "cu128"),
+    ]
 
 
 def test_locking_ignores_what_the_cache_remembers(torch, upstream):
@@ -91,7 +94,10 @@ def test_a_replaced_file_is_refused_with_both_digests(torch, upstream, cache, pr
     cli("lock", "2.9.1+cu128")
     old, new = torch, torch_wheel(padding=3_000_000, extra={"include/ATen/ATen.h": "// 6.6.6\n"})
     if victim == "nvidia":
-        old, new = nvidia_wheel("cublas", "cu128"), nvidia_wheel("cublas", "cu128", extra={"include/cublas.h": "evil"})
+        old, new = (
+            nvidia_wheel("cublas", "cu128"),
+            nvidia_wheel("cublas", "cu128", extra={"include/cublas.h": "evil"}),
+        )
     upstream.publish(new)
     if not index_tells:
         upstream.advertised[f"/files/{new.name}"] = old.sha256
@@ -150,7 +156,10 @@ def test_a_lock_with_any_line_changed_is_read_or_refused(torch):
     cli("lock", *MATRIX)
     lines = LOCK.read_text().splitlines()
 
-    @given(st.integers(0, len(lines) - 1), st.sampled_from(["1", "-1", "[]", "[1]", "{}", '""', '"x"', "true", "1.5", None]))
+    @given(
+        st.integers(0, len(lines) - 1),
+        st.sampled_from(["1", "-1", "[]", "[1]", "{}", '""', '"x"', "true", "1.5", None]),
+    )
     def check(number, value):
         changed = "" if value is None else f"{lines[number].partition('=')[0]}= {value}"
         LOCK.write_text("\n".join([*lines[:number], changed, *lines[number + 1 :]]))
@@ -200,7 +209,9 @@ def test_the_key_changes_exactly_with_the_content_and_looks_at_nothing(torch, up
 @pytest.mark.parametrize("served", [False, True], ids=("folder", "web-server"))
 def test_a_mirror_serves_an_empty_cache(upstream, serve, tmp_path, served):
     upstream.publish_build("2.13.0", "cu130")
-    upstream.publish(nvidia_wheel("nvvm", "cu130"), nvidia_wheel("cuda-nvcc", "cu130", extra={"bin/nvcc": "#!/bin/sh\n"}))
+    upstream.publish(
+        nvidia_wheel("nvvm", "cu130"), nvidia_wheel("cuda-nvcc", "cu130", extra={"bin/nvcc": "#!/bin/sh\n"})
+    )
     assert "provision lock" in error_of("cache", "mirror", "mirror")
     cli("lock", "--flavour", "cu130")
     cli("cache", "mirror", "mirror")
@@ -212,7 +223,9 @@ def test_a_mirror_serves_an_empty_cache(upstream, serve, tmp_path, served):
     place = ("--find-links", "mirror", "--offline")
     if served:
         site = serve()
-        site.files = {f"/{path.name}".replace("index.html", ""): path.read_bytes() for path in Path("mirror").iterdir()}
+        site.files = {
+            f"/{path.name}".replace("index.html", ""): path.read_bytes() for path in Path("mirror").iterdir()
+        }
         place = ("--find-links", f"{site.url}/")
     upstream.log.clear()
     assert os.access(f"{json_of('libtorch', *place, '--nvcc')['cuda_home']}/bin/nvcc", os.X_OK)

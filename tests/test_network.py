@@ -81,7 +81,9 @@ def test_three_cuts_cost_under_one_and_a_half_times_the_file(torch, upstream, di
 
 def test_a_download_resumes_across_runs(torch, upstream, impatient):
     first_cut = times(1, is_bulk, cut_at(2_000_000))
-    upstream.fault = lambda exchange: exchange.answer(500) if any(seen.cut for seen in upstream.log) else first_cut(exchange)
+    upstream.fault = lambda exchange: (
+        exchange.answer(500) if any(seen.cut for seen in upstream.log) else first_cut(exchange)
+    )
     assert "resume" in error_of("libtorch")
     upstream.fault = None
     assert json_of("libtorch")["downloaded_bytes"] < 1_100_000
@@ -89,7 +91,9 @@ def test_a_download_resumes_across_runs(torch, upstream, impatient):
 
 
 def test_a_damaged_part_file_is_downloaded_again(torch, upstream, cache, impatient):
-    upstream.fault = lambda exchange: cut_at(0 if len(exchange.body) < 2_000_000 else 2_000_000)(exchange) if is_bulk(exchange) else None
+    upstream.fault = lambda exchange: (
+        cut_at(0 if len(exchange.body) < 2_000_000 else 2_000_000)(exchange) if is_bulk(exchange) else None
+    )
     error_of("libtorch")
     with open(next(cache.rglob("*.part")), "r+b") as part:
         part.seek(1_000_000)
@@ -108,7 +112,9 @@ def test_a_crawling_connection_is_retried(torch, upstream):
     assert_correct("--timeout", "0.5")
 
 
-@pytest.mark.parametrize(("status", "wait"), [(429, lambda: "1"), (503, lambda: formatdate(time.time() + 2.1, usegmt=True))])
+@pytest.mark.parametrize(
+    ("status", "wait"), [(429, lambda: "1"), (503, lambda: formatdate(time.time() + 2.1, usegmt=True))]
+)
 def test_retry_after_is_honoured(torch, upstream, status, wait):
     moments = []
 
@@ -129,12 +135,20 @@ def test_retry_after_is_honoured(torch, upstream, status, wait):
         (lambda exchange: exchange.answer(403), "credentials"),
         (lambda exchange: exchange.answer(429, retry_after=3600), "wait of 3600 s"),
         (lambda exchange: exchange.answer(200, LOGIN_PAGE, content_type="text/html"), "login page"),
-        (lambda exchange: exchange.answer(200, b"[1", content_type="application/json"), "not a package index page"),
+        (
+            lambda exchange: exchange.answer(200, b"[1", content_type="application/json"),
+            "not a package index page",
+        ),
         (lambda exchange: exchange.answer(302, location=exchange.path), "redirects more than"),
         (lambda exchange: exchange.answer(302, location="file:///etc/passwd"), "not https"),
         (cut_at(10), "cannot be read"),
         (lambda exchange: exchange.answer(200, b" " * (limits.PAGE_BYTES + 1)), "limit of 16.0 MB"),
-        (lambda exchange: exchange.answer(200, gzip.compress(bytes(100_000_000), 1), content_encoding="gzip"), "limit of 16.0 MB"),
+        (
+            lambda exchange: exchange.answer(
+                200, gzip.compress(bytes(100_000_000), 1), content_encoding="gzip"
+            ),
+            "limit of 16.0 MB",
+        ),
         (lambda exchange: exchange.answer(200, b"<a>" * 300_000), "limit of 200,000 tags"),
     ],
 )
@@ -147,7 +161,9 @@ def test_a_failing_index_is_never_read_as_a_missing_version(torch, upstream, imp
 
 @pytest.mark.parametrize("content_type", ["text/html", "application/octet-stream"])
 def test_a_login_page_in_place_of_an_archive_leaves_no_trace(torch, upstream, content_type):
-    upstream.fault = lambda exchange: exchange.is_archive and exchange.answer(200, LOGIN_PAGE, content_type=content_type)
+    upstream.fault = lambda exchange: (
+        exchange.is_archive and exchange.answer(200, LOGIN_PAGE, content_type=content_type)
+    )
     assert ("login page" if "html" in content_type else torch.sha256) in error_of("libtorch")
     upstream.fault = None
     assert_correct()
@@ -183,7 +199,9 @@ def test_a_cut_from_a_server_without_ranges_or_lengths_starts_again(torch, upstr
 
     def fault(exchange):
         first_cuts(exchange)
-        exchange.headers["content-length"] = None if is_bulk(exchange) and not exchange.cut else len(exchange.body)
+        exchange.headers["content-length"] = (
+            None if is_bulk(exchange) and not exchange.cut else len(exchange.body)
+        )
 
     first_cuts = times(3, is_bulk, cut_at(1_000_000))
     upstream.fault = fault
@@ -193,7 +211,9 @@ def test_a_cut_from_a_server_without_ranges_or_lengths_starts_again(torch, upstr
 @pytest.mark.usefixtures("small_segments")
 @pytest.mark.parametrize("etags", [True, False])
 def test_a_zip_that_changes_between_two_ranges_is_never_mixed(upstream, etags):
-    old, new = (libtorch_zip("2.9.1", "cpu", extra={"include/big.h": noise(3_000_000, seed)}) for seed in (1, 2))
+    old, new = (
+        libtorch_zip("2.9.1", "cpu", extra={"include/big.h": noise(3_000_000, seed)}) for seed in (1, 2)
+    )
     upstream.files["/libtorch.zip"], upstream.etags = old.data, etags
     upstream.fault = times(1, is_bulk, lambda exchange: upstream.files.update({"/libtorch.zip": new.data}))
     summary = json_of("libtorch", "--archive", f"{upstream.url}/libtorch.zip")
@@ -234,13 +254,20 @@ def test_httpcore_passes_on_reads_larger_than_it_asks_for(secure):
 def test_a_private_authority_is_trusted_only_when_named(secure, way):
     assert "SSL_CERT_FILE" in error_of("libtorch")
     Path("pip.conf").write_text("[global]\ncert = authority.pem")
-    Path(run("openssl", "x509", "-hash", "-noout", "-in", "authority.pem").stdout.strip() + ".0").symlink_to("authority.pem")
-    variables = {"pip.conf": {"PIP_CONFIG_FILE": "pip.conf"}, "SSL_CERT_DIR": {way: Path.cwd(), "SSL_CERT_FILE": "/nonexistent"}}
+    Path(run("openssl", "x509", "-hash", "-noout", "-in", "authority.pem").stdout.strip() + ".0").symlink_to(
+        "authority.pem"
+    )
+    variables = {
+        "pip.conf": {"PIP_CONFIG_FILE": "pip.conf"},
+        "SSL_CERT_DIR": {way: Path.cwd(), "SSL_CERT_FILE": "/nonexistent"},
+    }
     assert_correct(env=variables.get(way, {way: "authority.pem"}))
 
 
 def test_a_redirect_from_https_to_http_is_refused(secure, upstream):
-    secure.fault = lambda exchange: exchange.is_archive and exchange.answer(301, location=f"{upstream.url}/x.whl")
+    secure.fault = lambda exchange: (
+        exchange.is_archive and exchange.answer(301, location=f"{upstream.url}/x.whl")
+    )
     assert "not https" in error_of("libtorch", env={"PIP_CERT": "authority.pem"})
     assert upstream.log == []
 
@@ -260,13 +287,18 @@ def test_credentials_go_to_their_own_host_and_show_nowhere(torch, upstream, serv
     assert "status 401" in error_of("libtorch")
     with_login = upstream.index.replace("//", "//me:s3cr%2Ft@")
     if way == "netrc":
-        Path(os.environ["NETRC"]).write_text("machine 127.0.0.1 login me password s3cr/t\ndefault login me password s3cr")
+        Path(os.environ["NETRC"]).write_text(
+            "machine 127.0.0.1 login me password s3cr/t\ndefault login me password s3cr"
+        )
     elif way == "url":
         os.environ["PROVISION_INDEX_URL"] = with_login
     else:
         os.environ.update(PROVISION_INDEX_URL="", PIP_INDEX_URL=other.index, PIP_EXTRA_INDEX_URL=with_login)
     commands = [("lock",), ("libtorch", "--json"), ("emit", "env"), ("doctor",), ("libtorch", "2.1+cpu")]
-    said = "".join(f"{result.stdout}{result.stderr}" for result in (cli(*command, "-v", status=None) for command in commands))
+    said = "".join(
+        f"{result.stdout}{result.stderr}"
+        for result in (cli(*command, "-v", status=None) for command in commands)
+    )
     assert "Downloaded 3.0 MB" in said and "s3cr" not in said + Path("libtorch.lock").read_text()
     assert not [path for path, data in snapshot(cache).items() if "s3cr" in f"{path}{data}"]
     assert other.log and not [exchange for exchange in other.log if "authorization" in exchange.asked]
@@ -275,12 +307,20 @@ def test_credentials_go_to_their_own_host_and_show_nowhere(torch, upstream, serv
 
 @pytest.mark.parametrize(
     ("variable", "address", "greeting"),
-    [("https_proxy", "http://me:s3cr%2Ft@127.0.0.1", LOGIN.encode()), ("HTTPS_PROXY", "127.0.0.1", b"CONNECT"), ("ALL_PROXY", "socks5h://127.0.0.1", b"\5")],
+    [
+        ("https_proxy", "http://me:s3cr%2Ft@127.0.0.1", LOGIN.encode()),
+        ("HTTPS_PROXY", "127.0.0.1", b"CONNECT"),
+        ("ALL_PROXY", "socks5h://127.0.0.1", b"\5"),
+    ],
 )
 def test_proxies_carry_https_with_resume(secure, variable, address, greeting):
     secure.fault = times(1, is_bulk, cut_at(1_000_000))
     with Tunnel() as tunnel:
-        variables = {variable: f"{address}:{tunnel.port}", "no_proxy": "[::1],fd00::/8, .example.test", "PIP_CERT": "authority.pem"}
+        variables = {
+            variable: f"{address}:{tunnel.port}",
+            "no_proxy": "[::1],fd00::/8, .example.test",
+            "PIP_CERT": "authority.pem",
+        }
         assert_correct(env=variables)
         assert len(tunnel.greetings) >= 2 and all(greeting in seen for seen in tunnel.greetings)
         tunnel.greetings.clear()
@@ -316,10 +356,14 @@ def test_no_proxy(host, no_proxy, expected):
 
 @given(st.text(" ,.:/[]*0123456789abcdef%"))
 def test_no_list_stops_a_later_entry_from_matching(noise_before):
-    assert is_exempt("127.0.0.1", 80, f"{noise_before},127.0.0.0/8") and is_exempt("a.test", 80, f"{noise_before} test")
+    assert is_exempt("127.0.0.1", 80, f"{noise_before},127.0.0.0/8") and is_exempt(
+        "a.test", 80, f"{noise_before} test"
+    )
 
 
-spans = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)).map(lambda pair: tuple(sorted(pair))), max_size=6)
+spans = st.lists(
+    st.tuples(st.integers(0, 40), st.integers(0, 40)).map(lambda pair: tuple(sorted(pair))), max_size=6
+)
 
 
 @given(spans, spans)

@@ -34,7 +34,9 @@ def passes(summary):
 
 def bundled(flavour, components, rename=None):
     return {
-        f"lib/{(rename or {}).get(soname, soname)}": library(soname, tuple((rename or {}).get(need, need) for need in needed))
+        f"lib/{(rename or {}).get(soname, soname)}": library(
+            soname, tuple((rename or {}).get(need, need) for need in needed)
+        )
         for component in components
         for soname, needed in nvidia_libraries(flavour)[component].items()
     }
@@ -58,7 +60,12 @@ def test_a_cuda_program_runs_with_an_empty_environment(upstream, cache):
 def test_json_says_which_pass_took_each_wheel(upstream):
     torch = upstream.publish_build()
     summary = json_of("libtorch", *CU128)
-    assert summary["artifacts"][0] == {"name": "torch", "version": "2.9.1", "filename": torch.name, "sha256": torch.sha256}
+    assert summary["artifacts"][0] == {
+        "name": "torch",
+        "version": "2.9.1",
+        "filename": torch.name,
+        "sha256": torch.sha256,
+    }
     assert {name for name, number in passes(summary).items() if number is None} == {
         "nvidia-nvtx-cu12",
         "nvidia-cuda-nvcc-cu12",
@@ -87,7 +94,9 @@ def test_a_second_run_makes_no_request_and_imports_nothing_heavy(upstream):
     upstream.log.clear()
     assert prefix_of("--flavour", "cu128") == prefix_of("--flavour", "cu128", "--offline") == prefix
     imports = provision("emit", "cflags", "--flavour", "cu128", env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
-    assert not [name for name in ("httpx", "rich", "elftools", "packaging", "pypi_simple") if f" {name}\n" in imports]
+    assert not [
+        name for name in ("httpx", "rich", "elftools", "packaging", "pypi_simple") if f" {name}\n" in imports
+    ]
     assert upstream.log == []
 
 
@@ -117,7 +126,12 @@ def test_wheels_start_while_torch_is_still_arriving_but_the_walk_decides(upstrea
 
     def hold_torch_back(exchange):
         if len(exchange.body) > 4_000_000:
-            wait_until(lambda: upstream.requests_for("/files/nvidia_nvjitlink") and upstream.requests_for(unneeded.name), 10)
+            wait_until(
+                lambda: (
+                    upstream.requests_for("/files/nvidia_nvjitlink") and upstream.requests_for(unneeded.name)
+                ),
+                10,
+            )
 
     upstream.fault = hold_torch_back
     summary = json_of("libtorch", *CU128, "--timeout", "5")
@@ -129,14 +143,19 @@ def test_cpu_is_cut_from_the_cuda_wheel_by_ranges(upstream):
     upstream.publish_build(padding=3_000_000)
     result = cli("libtorch", "--json")
     summary = json.loads(result.stdout)
-    assert (summary["flavour"], summary["cut_from"]) == ("cpu", "cu128") and "cut from the cu128" in result.stderr
+    assert (summary["flavour"], summary["cut_from"]) == (
+        "cpu",
+        "cu128",
+    ) and "cut from the cu128" in result.stderr
     assert passes(summary) == {"nvidia-cuda-runtime-cu12": 1, "nvidia-cuda-cupti-cu12": 1}
     assert summary["downloaded_bytes"] < 500_000
     assert os.readlink(f"{summary['prefix']}/lib/libtorch.so") == "libtorch_cpu.so"
     assert_runs(cuda=False)
 
 
-@pytest.mark.parametrize("options", [(*CU128, "--profile", "build"), ("--flavour", "cpu")], ids=("build", "cut"))
+@pytest.mark.parametrize(
+    "options", [(*CU128, "--profile", "build"), ("--flavour", "cpu")], ids=("build", "cut")
+)
 def test_a_server_that_ignores_ranges_gives_the_same_prefix(upstream, tmp_path, options):
     upstream.publish_build(padding=3_000_000)
     by_ranges = prefix_of(*options)
@@ -151,7 +170,11 @@ def test_the_build_profile_has_headers_the_real_cudart_and_stubs(upstream):
     lib = Path(summary["prefix"], "lib")
     assert summary["downloaded_bytes"] < 1_000_000
     assert "cudart_marker" in run("nm", "-D", lib / "libcudart.so").stdout
-    for name, soname in (("libtorch_python.so",) * 2, ("libcublas.so", "libcublas.so.12"), ("stubs/libcuda.so", "libcuda.so.1")):
+    for name, soname in (
+        ("libtorch_python.so",) * 2,
+        ("libcublas.so", "libcublas.so.12"),
+        ("stubs/libcuda.so", "libcuda.so.1"),
+    ):
         assert f"[{soname}]" in dynamic_section(lib / name) and run("nm", "-D", lib / name).stdout == ""
     assert "-I" in cli("emit", "cflags", *CU128, "--profile", "build").stdout
     assert "--profile full" in error_of("emit", "ldflags", *CU128, "--profile", "build")
@@ -183,8 +206,16 @@ def test_abi_and_standard_are_read_from_the_build(upstream, files, abi, standard
 
 
 def test_a_zip_with_hashed_bundled_libraries_fetches_none_again(upstream):
-    names = ("libcudart.so.12", "libcublas.so.12", "libcublasLt.so.12", "libnvrtc.so.12", "libnvJitLink.so.12")
-    rename = {name: name.replace(".so", "-c3a75b33.so") for name in names} | {"libnvrtc-builtins.so.12.6": "libnvrtc-builtins.so"}
+    names = (
+        "libcudart.so.12",
+        "libcublas.so.12",
+        "libcublasLt.so.12",
+        "libnvrtc.so.12",
+        "libnvJitLink.so.12",
+    )
+    rename = {name: name.replace(".so", "-c3a75b33.so") for name in names} | {
+        "libnvrtc-builtins.so.12.6": "libnvrtc-builtins.so"
+    }
     extra = bundled("cu126", nvidia_libraries("cu126"), rename)
     upstream.publish_build("2.7.1", "cu126")
     archive = libtorch_zip("2.7.1", "cu126", rename=rename, extra=extra).save(Path("."))
@@ -199,19 +230,44 @@ def test_a_zip_with_hashed_bundled_libraries_fetches_none_again(upstream):
 @pytest.mark.parametrize(
     ("version", "inside", "dropped", "expected"),
     [
-        ("2.9.0", ("cuda-runtime", "cuda-cupti", "cublas", "cudnn", "cuda-nvrtc"), (), {"cusparse": 1, "cusolver": 1, "nvjitlink": 2}),
-        ("2.13.0", (), (), dict.fromkeys(("cuda-runtime", "cuda-cupti", "cublas", "cudnn-cu13", "cuda-nvrtc", "cusparse", "cusolver"), 1) | {"nvjitlink": 2}),
-        ("2.14.0", tuple(nvidia_libraries("cu130")), ("cudnn_", "builtins"), {"cudnn-cu13": 1, "cuda-nvrtc": 1}),
+        (
+            "2.9.0",
+            ("cuda-runtime", "cuda-cupti", "cublas", "cudnn", "cuda-nvrtc"),
+            (),
+            {"cusparse": 1, "cusolver": 1, "nvjitlink": 2},
+        ),
+        (
+            "2.13.0",
+            (),
+            (),
+            dict.fromkeys(
+                ("cuda-runtime", "cuda-cupti", "cublas", "cudnn-cu13", "cuda-nvrtc", "cusparse", "cusolver"),
+                1,
+            )
+            | {"nvjitlink": 2},
+        ),
+        (
+            "2.14.0",
+            tuple(nvidia_libraries("cu130")),
+            ("cudnn_", "builtins"),
+            {"cudnn-cu13": 1, "cuda-nvrtc": 1},
+        ),
     ],
     ids=("some", "none", "no-dlopen-parts"),
 )
 def test_a_zip_takes_what_it_lacks_from_the_pins_of_its_wheel(upstream, version, inside, dropped, expected):
-    extra = {path: data for path, data in bundled("cu130", inside).items() if not any(part in path for part in dropped)}
+    extra = {
+        path: data
+        for path, data in bundled("cu130", inside).items()
+        if not any(part in path for part in dropped)
+    }
     archive = libtorch_zip(version, "cu130", extra=extra).save(Path("."))
     upstream.publish_on_site(torch_wheel(version, "cu130", label=True), "cu130")
     upstream.publish(*nvidia_wheels("cu130"), *nvidia_wheels("cu130", patch=9))
     summary = json_of("libtorch", "--archive", archive)
-    taken = {entry["name"].removeprefix("nvidia-"): entry for entry in summary["artifacts"][1:] if entry["pass"]}
+    taken = {
+        entry["name"].removeprefix("nvidia-"): entry for entry in summary["artifacts"][1:] if entry["pass"]
+    }
     assert {name: entry["pass"] for name, entry in taken.items()} == expected
     assert {entry["version"] for entry in taken.values()} == {"13.0.5"}
     assert {"libcudnn_ops.so.9", "libnvrtc-builtins.so.13.0"} <= set(os.listdir(f"{summary['prefix']}/lib"))
@@ -224,7 +280,9 @@ def test_a_zip_with_no_wheel_in_reach_says_why_it_has_no_pins():
 
 
 def test_an_unknown_need_names_the_library_and_who_needs_it(upstream, cache):
-    upstream.publish_build(more_needs=("libgmp.so.10",))  # The compiler itself needs it, so the system has one.
+    upstream.publish_build(
+        more_needs=("libgmp.so.10",)
+    )  # The compiler itself needs it, so the system has one.
     assert "libtorch_cuda.so needs libgmp.so.10" in error_of("libtorch", *CU128)
     assert list(cache.glob("**/.ok")) == []
 
@@ -241,8 +299,12 @@ def test_a_vanished_pin_is_never_replaced_by_another_version(upstream):
 
 
 def test_a_library_newer_than_our_table_is_found_among_the_pins(upstream):
-    upstream.publish(wheel("nvidia-novel-cu12", "1.0", {"nvidia/novel/lib/libnvNovel.so.1": library("libnvNovel.so.1")}))
-    upstream.publish_build(more_needs=("libnvNovel.so.1",), requires=[*archives.pins("cu128"), "nvidia-novel-cu12==1.0"])
+    upstream.publish(
+        wheel("nvidia-novel-cu12", "1.0", {"nvidia/novel/lib/libnvNovel.so.1": library("libnvNovel.so.1")})
+    )
+    upstream.publish_build(
+        more_needs=("libnvNovel.so.1",), requires=[*archives.pins("cu128"), "nvidia-novel-cu12==1.0"]
+    )
     assert passes(json_of("libtorch", *CU128))["nvidia-novel-cu12"] == 1
 
 
@@ -267,8 +329,12 @@ def test_pins_behind_cuda_toolkit_are_followed_and_ranges_take_their_floor(upstr
     ]
     listed += ["nvidia-nvjitlink<14,>=13.0.5; extra == 'libraries'", "nvidia-curand==10.4; extra == 'curand'"]
     upstream.publish(wheel("cuda-toolkit", "13.0.3.0", {}, requires=listed, tag="py2.py3-none-any"))
-    upstream.publish(wheel("nvidia-curand", "10.4", {"nvidia/cu13/include/curand.h": ""}), *nvidia_wheels("cu130", patch=9))
-    upstream.publish_build("2.13.0", "cu130", requires=["cuda-toolkit[libraries]==13.0.3", "cuda-bindings>=13"])
+    upstream.publish(
+        wheel("nvidia-curand", "10.4", {"nvidia/cu13/include/curand.h": ""}), *nvidia_wheels("cu130", patch=9)
+    )
+    upstream.publish_build(
+        "2.13.0", "cu130", requires=["cuda-toolkit[libraries]==13.0.3", "cuda-bindings>=13"]
+    )
     summary = json_of("libtorch", "2.13.0+cu130")
     assert {entry["version"] for entry in summary["artifacts"][1:] if entry["pass"]} == {"13.0.5"}
     assert Path(summary["prefix"], "include/curand.h").exists()
@@ -277,10 +343,17 @@ def test_pins_behind_cuda_toolkit_are_followed_and_ranges_take_their_floor(upstr
 
 def test_macos_is_provisioned_from_here_with_no_walk(upstream):
     members = {f"libtorch/lib/lib{name}.dylib": b"\xcf\xfa\xed\xfe" for name in ("torch", "torch_cpu", "c10")}
-    archive = archives.File("libtorch-macos-arm64-2.9.1.zip", archives.zipped(members | {"libtorch/build-version": "2.9.1"}))
+    archive = archives.File(
+        "libtorch-macos-arm64-2.9.1.zip", archives.zipped(members | {"libtorch/build-version": "2.9.1"})
+    )
     upstream.publish_on_site(archive, "cpu")
     flags = cli("emit", "ldflags", "2.9.1", "--platform", "macos-arm64").stdout
-    assert flags.count("-rpath") == 1 and "as-needed" not in flags and "dtags" not in flags and "-ltorch_cpu" in flags
+    assert (
+        flags.count("-rpath") == 1
+        and "as-needed" not in flags
+        and "dtags" not in flags
+        and "-ltorch_cpu" in flags
+    )
     assert "_GLIBCXX" not in cli("emit", "cflags", "2.9.1", "--platform", "macos-arm64").stdout
 
 
@@ -294,7 +367,9 @@ def test_the_python_api_is_silent_and_gives_working_flags(upstream, capfd):
     assert run_bare("./a.out") == "42 cuda=1\n"
 
     lines = []
-    headers = provisioner.provision(provisioner.Request("2.9", "cu128", profile="build"), nvcc=False, report=lines.append)
+    headers = provisioner.provision(
+        provisioner.Request("2.9", "cu128", profile="build"), nvcc=False, report=lines.append
+    )
     with pytest.raises(provisioner.ProvisionError, match="--profile full"):
         _ = headers.ldflags
     provisioner.provision(flavour="cpu", nvcc=True, report=lines.append)

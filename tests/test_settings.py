@@ -19,7 +19,11 @@ from support.commands import PROVISION, cli, error_of, json_of, provision, run
 @pytest.mark.parametrize(
     ("name", "clean", "typed"),
     [
-        ("flavour", "cu128", ["CU128", "12.8", "cuda12.8", " CUDA 12.8 ", "cu12.8", "128", "cuda-12.8.1", "+cu128"]),
+        (
+            "flavour",
+            "cu128",
+            ["CU128", "12.8", "cuda12.8", " CUDA 12.8 ", "cu12.8", "128", "cuda-12.8.1", "+cu128"],
+        ),
         ("torch", "==2.9.1", ["v2.9.1", " 2.9.1\r", "==2.9.1", "torch==2.9.1", "V2.9.1", "\u00a02.9.1"]),
         ("torch", "==2.10.*", ["2.10", "v2.10", "2.10.x", "==2.10.*"]),
         ("torch", ">=2.8,<2.10", ["<2.10, >= 2.8"]),
@@ -50,7 +54,8 @@ def test_a_flag_beats_the_environment_which_beats_the_file(monkeypatch):
 
 def test_the_projects_file_is_found_from_below_and_its_paths_are_its_own(monkeypatch, tmp_path):
     project = Path.cwd()
-    text = '\ufeff[tool.provision]\r\nflavor = 12.8\r\ntorch = 2.9\r\ncache_dir = "store"\r\nfind-links = ["~/wheels"]\r\n'
+    text = "\ufeff[tool.provision]\r\nflavor = 12.8\r\ntorch = 2.9\r\n"
+    text += 'cache_dir = "store"\r\nfind-links = ["~/wheels"]\r\n'
     Path("pyproject.toml").write_bytes(text.encode())
     Path("provision.toml").write_text('torch = "2.1"')
     Path("a/b").mkdir(parents=True)
@@ -64,7 +69,10 @@ def test_the_projects_file_is_found_from_below_and_its_paths_are_its_own(monkeyp
 
 
 def test_the_default_cache_is_in_the_xdg_folder(tmp_path):
-    assert cli("cache", "dir", env={"LIBTORCH_HOME": "", "XDG_CACHE_HOME": tmp_path}).stdout == f"{tmp_path}/libtorch\n"
+    assert (
+        cli("cache", "dir", env={"LIBTORCH_HOME": "", "XDG_CACHE_HOME": tmp_path}).stdout
+        == f"{tmp_path}/libtorch\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,13 +96,20 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(text, words):
 
 
 def test_bad_flags_variables_and_commands_are_usage_errors():
-    assert "LIBTORCH_CUDA_VERSION: 'cu12' is not a flavour" in error_of("libtorch", env={"LIBTORCH_CUDA_VERSION": "cu12"}, status=2)
+    assert "LIBTORCH_CUDA_VERSION: 'cu12' is not a flavour" in error_of(
+        "libtorch", env={"LIBTORCH_CUDA_VERSION": "cu12"}, status=2
+    )
     assert "given twice" in error_of("libtorch", "2.9", "--torch", "2.8", status=2)
     assert "Did you mean doctor?" in error_of("docter", status=2)
     assert "30d" in error_of("cache", "prune", "--older-than", "30", status=2)
 
 
-@given(st.text() | st.from_regex(r"[vV=<>~! ]*[0-9.]{1,8}(rc1|\.\*|,<3|\+cu\d+)?|(cu|cuda)[0-9.]{1,5}|\w+://.*", fullmatch=True))
+@given(
+    st.text()
+    | st.from_regex(
+        r"[vV=<>~! ]*[0-9.]{1,8}(rc1|\.\*|,<3|\+cu\d+)?|(cu|cuda)[0-9.]{1,5}|\w+://.*", fullmatch=True
+    )
+)
 def test_any_text_is_understood_or_refused_as_a_usage_error(text):
     for name in ("torch", "flavour", "platform", "timeout", "nvcc", "index_url"):
         try:
@@ -105,7 +120,10 @@ def test_any_text_is_understood_or_refused_as_a_usage_error(text):
             assert getattr(load_settings({name: value}), name) == value
 
 
-@pytest.mark.parametrize(("parse", "text", "value"), [(values.size, "1.5 GB", 1.5e9), (values.size, "2GiB", 2 << 30), (values.duration, "2 weeks", 1209600)])
+@pytest.mark.parametrize(
+    ("parse", "text", "value"),
+    [(values.size, "1.5 GB", 1.5e9), (values.size, "2GiB", 2 << 30), (values.duration, "2 weeks", 1209600)],
+)
 def test_sizes_and_ages(parse, text, value):
     assert parse(text) == value
 
@@ -120,14 +138,25 @@ def test_a_closed_pipe_gives_no_traceback():
 
 def test_an_ascii_terminal_gets_the_paths_own_bytes(upstream, tmp_path):
     upstream.publish_build("2.9.1", "cpu")
-    variables = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": "ascii", "LIBTORCH_HOME": tmp_path / "zoë"}
+    variables = {
+        "LC_ALL": "C",
+        "PYTHONUTF8": "0",
+        "PYTHONCOERCECLOCALE": "0",
+        "PYTHONIOENCODING": "ascii",
+        "LIBTORCH_HOME": tmp_path / "zoë",
+    }
     assert Path(provision("libtorch", env=variables).stdout.strip(), ".ok").exists()
     assert "zo\\udcc3" in provision("cache", "list", env=variables).stdout
 
 
 def on_a_terminal(*arguments):
     leader, follower = pty.openpty()
-    process = subprocess.Popen([*PROVISION, *arguments], stdout=subprocess.DEVNULL, stderr=follower, env={**os.environ, "TERM": "xterm"})
+    process = subprocess.Popen(
+        [*PROVISION, *arguments],
+        stdout=subprocess.DEVNULL,
+        stderr=follower,
+        env={**os.environ, "TERM": "xterm"},
+    )
     os.close(follower)
     shown = b""
     try:
@@ -158,5 +187,9 @@ def test_a_traceback_comes_only_with_verbose():
 
 def test_version_and_completion():
     assert cli("--version").stdout.startswith("provision 0.")
-    asking = {"_PROVISION_COMPLETE": "bash_complete", "COMP_WORDS": "provision libtorch --flavour cu13", "COMP_CWORD": "3"}
+    asking = {
+        "_PROVISION_COMPLETE": "bash_complete",
+        "COMP_WORDS": "provision libtorch --flavour cu13",
+        "COMP_CWORD": "3",
+    }
     assert "plain,cu130" in run("provision", env=asking).stdout

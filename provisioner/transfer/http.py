@@ -28,6 +28,7 @@ from provisioner.urls import shown
 
 CONNECTIONS = 16
 _ATTEMPTS = 6
+_HEADERS = {"User-Agent": f"{DISTRIBUTION}/{VERSION}", "Accept": "*/*", "Accept-Encoding": "identity"}
 _CONNECTION_ERRORS = (
     httpcore.NetworkError,
     httpcore.TimeoutException,
@@ -94,11 +95,6 @@ class Http:
         self._reporter = reporter
         self._timeout = timeout
         self._transport = Transport(certificates)
-        self._client = httpx.Client(
-            transport=self._transport,
-            trust_env=False,
-            headers={"User-Agent": f"{DISTRIBUTION}/{VERSION}", "Accept-Encoding": "identity"},
-        )
         self._slots = threading.BoundedSemaphore(CONNECTIONS)
         self._guard = threading.Lock()
         self._logins: dict[tuple[str, str, int], tuple[str, str]] = {}
@@ -113,7 +109,7 @@ class Http:
         self.stopping.clear()
 
     def close(self) -> None:
-        self._client.close()
+        self._transport.close()
 
     def check_running(self) -> None:
         if self.stopping.is_set():
@@ -191,25 +187,30 @@ class Http:
     def _follow(self, url: httpx.URL, headers: Mapping[str, str], patient: bool) -> httpx.Response:
         connect = min(self._timeout, 10 if patient else 2.5)
         timeout = httpx.Timeout(self._timeout if patient else min(self._timeout, 4), connect=connect)
+        extensions = {"timeout": timeout.as_dict()}
         for _ in range(limits.REDIRECTS + 1):
             self.check_running()
             url = self._without_login(url)
             self._reporter.detail(f"GET {shown(str(url))} {headers.get('Range', '')}".rstrip())
-            request = self._client.build_request("GET", url, headers=dict(headers), timeout=timeout)
-            try:
-                response = self._client.send(request, stream=True, auth=self._login_for(url))
-            except (httpx.RemoteProtocolError, httpx.InvalidURL):
-                raise Transient("it redirects to an invalid address") from None
-            if response.next_request is None:
+            request = httpx.Request("GET", url, headers={**_HEADERS, **headers}, extensions=extensions)
+            if login := self._login_for(url):
+                request = next(httpx.BasicAuth(*login).auth_flow(request))
+            # Not through httpx.Client, which logs each address with its query, and setuptools prints that.
+            response = self._transport.handle_request(request)
+            response.request = request
+            if not response.has_redirect_location:
                 return response
             response.close()
-            target = response.next_request.url
+            try:
+                target = url.join(response.headers["location"])
+            except (httpx.InvalidURL, ValueError):
+                raise Transient("it redirects to an invalid address") from None
             if target.scheme not in ("https", url.scheme):
                 raise NetworkError(
                     f"{shown(str(url))} redirects to {shown(str(target))}, which is not https.",
                     "Have the server redirect to https, or use another mirror.",
                 )
-            url = target
+            url = _parse(str(target))
         raise NetworkError(
             f"{shown(str(url))} redirects more than {limits.REDIRECTS} times.",
             "Check the address; a server that wants a login often does this.",

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.commands import REPOSITORY, dynamic_section, json_of, needs, provision, run
+from support.elves import write
 from support.real import CPU_BUILD, CUDA_BUILD, IS_X86, device_code, selecting, x86_only
 
 if sys.version_info >= (3, 11):
@@ -163,6 +164,26 @@ def test_cache_runtime_needs_no_torch_and_refuses_a_second(installed, tmp_path):
         assert "cannot share a process with" in run(beside_torch, "-c", f"import {imports}", status=1).stderr
 
 
+def test_device_linking_with_ccache_from_an_awkward_cache_and_nvccs_own_limits(tmp_path, python_with):
+    project = own_project("linked", tmp_path)
+    env = variables(CUDA_BUILD, "8.6") | {
+        "LIBTORCH_HOME": tmp_path / "a b,c 'd' $e",
+        "CCACHE_DIR": tmp_path / "ccache",
+    }
+    build = (sys.executable, "setup.py", "build_ext", "--inplace")
+    from_the_future = write("g++-99", b'#!/bin/sh\nexec g++ -U__GNUC__ -D__GNUC__=99 "$@"\n')
+    assert (
+        "works with gcc up to"
+        in run(*build, cwd=project, env=env | {"CXX": from_the_future}, status=1).stderr
+    )
+    too_old = env | {"TORCH_CUDA_ARCH_LIST": "3.5"}
+    assert "cannot compile for 3.5" in run(*build, cwd=project, env=too_old, status=1).stderr
+
+    run(*build, cwd=project, env=env | {"CXX": "ccache g++" if shutil.which("ccache") else "g++"})
+    assert "sm_86" in device_code(project / "linked.so")
+    run(python_with(CUDA_BUILD[0]), "-c", "import torch; torch.ops.load_library('linked.so')", cwd=project)
+
+
 @needs("cmake")
 def test_cmake_module_with_the_build_profile(python_with, tmp_path):
     project = own_project("cmake_module", tmp_path)
@@ -185,7 +206,8 @@ torch.testing.assert_close(spatial_correlation_sample(a, b)[:, 0, 0], (a * b).su
 assert torch.ops.torch_spline_conv.cuda_version() == 12080
 basis, _ = torch_spline_conv.spline_basis(torch.tensor([[0.25]]), torch.tensor([2]), torch.tensor([1]).byte(), 1)
 assert basis.tolist() == [[0.75, 0.25]]""",
-    "torch-linear-assignment==0.1.0": """import torch_linear_assignment as package, torch_linear_assignment._backend as backend
+    "torch-linear-assignment==0.1.0": """import torch_linear_assignment as package
+import torch_linear_assignment._backend as backend
 assert backend.has_cuda()
 assert package.batch_linear_assignment(torch.tensor([[[9.0, 1.0], [1.0, 9.0]]])).tolist() == [[1, 0]]""",
 }

@@ -68,8 +68,12 @@ def wheel(name, version, members, *, requires=(), tag=f"py3-none-{TAG}", build="
     metadata += "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
     members[f"{stem}.dist-info/METADATA"] = metadata.encode()
     members[f"{stem}.dist-info/licenses/LICENSE"] = f"The licence of {name}".encode()
-    digests = {path: base64.urlsafe_b64encode(hashlib.sha256(data).digest()) for path, data in members.items()}
-    rows = (f"{path},sha256={digests[path].decode().rstrip('=')},{len(data)}\n" for path, data in members.items())
+    digests = {
+        path: base64.urlsafe_b64encode(hashlib.sha256(data).digest()) for path, data in members.items()
+    }
+    rows = (
+        f"{path},sha256={digests[path].decode().rstrip('=')},{len(data)}\n" for path, data in members.items()
+    )
     members[f"{stem}.dist-info/RECORD"] = "".join(rows).encode()
     return File(f"{stem}{build and '-'}{build}-{tag}.whl", zipped(members))
 
@@ -88,7 +92,11 @@ def nvidia_libraries(flavour):
         "cusparse": {"libcusparse.so.12": (f"libnvJitLink.so.{major}",)},
         "cusolver": {"libcusolver.so.11": ("libcusparse.so.12",)},
         "nvjitlink": {f"libnvJitLink.so.{major}": ()},
-        "cudnn": {"libcudnn.so.9": (), "libcudnn_graph.so.9": (), "libcudnn_ops.so.9": ("libcudnn_graph.so.9",)},
+        "cudnn": {
+            "libcudnn.so.9": (),
+            "libcudnn_graph.so.9": (),
+            "libcudnn_ops.so.9": ("libcudnn_graph.so.9",),
+        },
         "cuda-nvrtc": {f"libnvrtc.so.{major}": (), f"libnvrtc-builtins.so.{major}.{minor}": ()},
         "nvtx": {"libnvToolsExt.so.1": ()},
     }
@@ -102,8 +110,16 @@ def project_of(component, flavour):
 def nvidia_wheel(component, flavour, *, patch=5, padding=0, extra=None):
     major, minor = cuda_of(flavour)
     top = "nvidia/cu13" if major >= 13 else f"nvidia/{component.replace('-', '_')}"
-    header = {"cuda-runtime": "cuda_runtime.h", "cuda-nvcc": "crt/host_config.h", "cuda-cccl": "nv/target"}
-    members = {f"{top}/include/{header.get(component, f'{component}.h')}": "", f"{top}/include/__init__.py": ""}
+    header = {
+        "cuda-runtime": "cuda_runtime.h",
+        "cuda-nvcc": "crt/host_config.h",
+        "cuda-crt": "crt/host_config.h",
+        "cuda-cccl": "nv/target",
+    }
+    members = {
+        f"{top}/include/{header.get(component, f'{component}.h')}": "",
+        f"{top}/include/__init__.py": "",
+    }
     for soname, needed in nvidia_libraries(flavour).get(component, {}).items():
         bulk = b"" if "cudart" in soname else noise(padding)
         members[f"{top}/lib/{soname}"] = library(soname, needed, search="runpath") + bulk
@@ -113,13 +129,18 @@ def nvidia_wheel(component, flavour, *, patch=5, padding=0, extra=None):
 
 def nvidia_wheels(flavour, **options):
     headers = ("cuda-nvcc", "cuda-cccl") if cuda_of(flavour)[0] < 13 else ("cuda-crt", "cuda-cccl")
-    return [nvidia_wheel(component, flavour, **options) for component in (*nvidia_libraries(flavour), *headers)]
+    return [
+        nvidia_wheel(component, flavour, **options) for component in (*nvidia_libraries(flavour), *headers)
+    ]
 
 
 def pins(flavour):
     major, minor = cuda_of(flavour)
     marker = f'platform_system == "Linux" and platform_machine == "{MACHINE}"'
-    return [f"{project_of(component, flavour)} (=={major}.{minor}.5) ; {marker}" for component in nvidia_libraries(flavour)]
+    return [
+        f"{project_of(component, flavour)} (=={major}.{minor}.5) ; {marker}"
+        for component in nvidia_libraries(flavour)
+    ]
 
 
 def libtorch_files(version, flavour, *, cxx11_abi=True, padding=0, rename=None, more_needs=()):
@@ -165,20 +186,41 @@ def libtorch_files(version, flavour, *, cxx11_abi=True, padding=0, rename=None, 
     return files
 
 
-def torch_wheel(version="2.9.1", flavour="cu128", *, label=False, python="cp310-cp310", platform=TAG, build="", requires=None, extra=None, **options):
+def torch_wheel(
+    version="2.9.1",
+    flavour="cu128",
+    *,
+    label=False,
+    python="cp310-cp310",
+    platform=TAG,
+    build="",
+    requires=None,
+    extra=None,
+    **options,
+):
     """With no `label` the file's name does not show the flavour, as on PyPI."""
     cuda = None if flavour == "cpu" else "{}.{}".format(*cuda_of(flavour))
-    members = {f"torch/{path}": data for path, data in (libtorch_files(version, flavour, **options) | (extra or {})).items()}
-    members["torch/version.py"] = f"__version__ = '{version}+{flavour}'\ncuda: Optional[str] = {cuda!r}\nhip = None\n"
+    members = {
+        f"torch/{path}": data
+        for path, data in (libtorch_files(version, flavour, **options) | (extra or {})).items()
+    }
+    members["torch/version.py"] = (
+        f"__version__ = '{version}+{flavour}'\ncuda: Optional[str] = {cuda!r}\nhip = None\n"
+    )
     members["torch/nn/__init__.py"] = ""
     if requires is None:
         requires = [] if flavour == "cpu" else pins(flavour)
     named = f"{version}+{flavour}" if label else version
-    return wheel("torch", named, members, requires=["sympy", *requires], tag=f"{python}-{platform}", build=build)
+    return wheel(
+        "torch", named, members, requires=["sympy", *requires], tag=f"{python}-{platform}", build=build
+    )
 
 
 def libtorch_zip(version, flavour, *, top="libtorch/", extra=None, **options):
-    files = libtorch_files(version, flavour, **options) | {"build-version": f"{version}+{flavour}\n", "lib/libkineto.a": ""}
+    files = libtorch_files(version, flavour, **options) | {
+        "build-version": f"{version}+{flavour}\n",
+        "lib/libkineto.a": "",
+    }
     abi = "cxx11-abi-" if int(version.split(".")[1]) < 8 else ""
     members = {f"{top}{path}": data for path, data in (files | (extra or {})).items()}
     return File(f"libtorch-{abi}shared-with-deps-{version}+{flavour}.zip", zipped(members))

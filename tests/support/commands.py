@@ -73,9 +73,13 @@ def cli(*arguments, status=0, env=None):
     """The command line inside this process, which is quicker where the process is not the point."""
     out, err = io.StringIO(), io.StringIO()
     variables = {name: str(value) for name, value in (env or {}).items()}
-    with mock.patch.dict(os.environ, variables), redirect_stdout(out), redirect_stderr(err):
-        with pytest.raises(SystemExit) as ending:
-            command_line.main(list(map(str, arguments)), prog_name="provision")
+    with (
+        mock.patch.dict(os.environ, variables),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as ending,
+    ):
+        command_line.main(list(map(str, arguments)), prog_name="provision")
     result = subprocess.CompletedProcess(arguments, ending.value.code, out.getvalue(), err.getvalue())
     assert "This is a bug" not in result.stderr, result.stderr
     assert status is None or result.returncode == status, result.stdout + result.stderr

@@ -18,9 +18,16 @@ def library(soname, needed=(), *, source="", search="rpath", path="$ORIGIN", pro
             (folder / f"{number}.so").write_bytes(library(need, search=None))
         command = ["cc", "-fPIC", "code.c", "-o", "out", "-Wl,--no-as-needed,--unresolved-symbols=ignore-all"]
         command += [f"./{number}.so" for number in range(len(needed))]
-        command += [] if program else ["-shared", "-Wl,-z,max-page-size=4096", *([f"-Wl,-soname,{soname}"] if soname else [])]
+        command += (
+            []
+            if program
+            else ["-shared", "-Wl,-z,max-page-size=4096", *([f"-Wl,-soname,{soname}"] if soname else [])]
+        )
         if search:
-            command += [f"-Wl,--{'disable' if search == 'rpath' else 'enable'}-new-dtags", f"-Wl,-rpath,{path}"]
+            command += [
+                f"-Wl,--{'disable' if search == 'rpath' else 'enable'}-new-dtags",
+                f"-Wl,-rpath,{path}",
+            ]
         subprocess.run(command, cwd=folder, check=True)
         return (folder / "out").read_bytes()
 
@@ -41,5 +48,9 @@ def loaded_by_the_real_loader(path, library_path=""):
     """The real files that ld.so maps, in order, and the names that it does not find."""
     environment = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_LIBRARY_PATH": library_path}
     output = subprocess.run([path], env=environment, capture_output=True, text=True, check=False).stdout
-    files = [Path(found).resolve() for found in re.findall(r"(?m)^\t(?:\S+ => )?([^\n]*/[^\n]*) \(0x", output)]
-    return [file for file in files if not file.name.startswith("ld-")], set(re.findall(r"(\S+) => not found", output))
+    files = [
+        Path(found).resolve() for found in re.findall(r"(?m)^\t(?:\S+ => )?([^\n]*/[^\n]*) \(0x", output)
+    ]
+    return [file for file in files if not file.name.startswith("ld-")], set(
+        re.findall(r"(\S+) => not found", output)
+    )

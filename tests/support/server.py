@@ -69,7 +69,9 @@ class Upstream:
 
         self._server = Server((host, 0), Handler)
         if tls:
-            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True, do_handshake_on_connect=False)
+            self._server.socket = tls.wrap_socket(
+                self._server.socket, server_side=True, do_handshake_on_connect=False
+            )
         self.port = self._server.server_port
         self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
         self.index, self.site = f"{self.url}/simple", f"{self.url}/site"
@@ -110,7 +112,11 @@ class Upstream:
 
     def _page(self, exchange):
         paths = list(self.projects[exchange.path])
-        if self.style == "json" and exchange.path.startswith("/simple") and "json" in exchange.asked["accept"]:
+        if (
+            self.style == "json"
+            and exchange.path.startswith("/simple")
+            and "json" in exchange.asked["accept"]
+        ):
             files = [
                 {
                     "filename": path.rpartition("/")[2],
@@ -123,10 +129,14 @@ class Upstream:
                 for path in paths
             ]
             document = {"meta": {"api-version": "1.1"}, "name": "x", "files": files}
-            exchange.answer(200, json.dumps(document).encode(), content_type="application/vnd.pypi.simple.v1+json")
+            exchange.answer(
+                200, json.dumps(document).encode(), content_type="application/vnd.pypi.simple.v1+json"
+            )
         else:
             ends = {path: f"#sha256={self.advertised[path]}" if self.digests else "" for path in paths}
-            links = (f'<a href="{quote(path)}{ends[path]}">{path.rpartition("/")[2]}</a><br>' for path in paths)
+            links = (
+                f'<a href="{quote(path)}{ends[path]}">{path.rpartition("/")[2]}</a><br>' for path in paths
+            )
             exchange.answer(200, "\n".join(links).encode(), content_type="text/html")
 
     def _file(self, exchange):
@@ -135,7 +145,9 @@ class Upstream:
         if self.ranges and (found := re.fullmatch(r"bytes=(\d+)-(\d+)", exchange.asked.get("range", ""))):
             first, last = int(found[1]), min(int(found[2]), len(data) - 1)
             status = 206 if first <= last else 416
-            exchange.answer(status, data[first : last + 1], content_range=f"bytes {first}-{last}/{len(data)}", **etag)
+            exchange.answer(
+                status, data[first : last + 1], content_range=f"bytes {first}-{last}/{len(data)}", **etag
+            )
         else:
             exchange.answer(200, data, **etag)
 
@@ -151,7 +163,9 @@ class Upstream:
             self._file(exchange)
         elif self.metadata and wheel in self.files:
             archive = zipfile.ZipFile(io.BytesIO(self.files[wheel]))
-            exchange.answer(200, archive.read(next(name for name in archive.namelist() if name.endswith("METADATA"))))
+            exchange.answer(
+                200, archive.read(next(name for name in archive.namelist() if name.endswith("METADATA")))
+            )
         elif path.startswith("/site"):
             exchange.status = 403
         self.log.append(exchange)

@@ -1,0 +1,3 @@
+__device__ int seven();
+
+__global__ void store(int* value) { *value = seven(); }

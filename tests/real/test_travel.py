@@ -1,0 +1,138 @@
+"""Real caches and bundles, moved to where there is no network, no cache, or next to nothing."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.builds import wait_until
+from support.commands import PROVISION, json_of, needs, prefix_of, provision, run, run_bare, start
+from support.real import (
+    CPU_BUILD,
+    CUDA_BUILD,
+    build_cargo_example,
+    build_cmake_example,
+    build_probe,
+    check_probe_output,
+    device_code,
+    selecting,
+)
+
+
+@needs("cmake")
+@pytest.mark.parametrize("way", ["tar", "mirror"])
+def test_a_lock_builds_with_no_network(
+    way, example, our_wheel, python_with, without_network, no_system_nvcc, tmp_path
+):
+    extension, cmake = example("setuptools"), example("cmake")
+    provision("lock", *selecting(CUDA_BUILD), cwd=extension)
+    shutil.copy(extension / "libtorch.lock", cmake)
+    run(sys.executable, "-m", "pip", "download", "--dest", "packages", our_wheel)
+    run(python_with(CUDA_BUILD[0]), cmake / "write_checkpoint.py", "checkpoint.pt")
+    env = {
+        "LIBTORCH_HOME": tmp_path / "restored",
+        "PROVISION_LOCKED": 1,
+        "PROVISION_OFFLINE": 1,
+        "TORCH_CUDA_ARCH_LIST": "8.6",
+    }
+    if way == "tar":
+        provision("cache", "warm", "--nvcc", "--cache-dir", tmp_path / "original", cwd=extension)
+        run("sh", "-c", "mkdir restored && tar -c -C original . | tar -x -C restored && rm -r original")
+    else:
+        provision("cache", "mirror", tmp_path / "mirror", "--cache-dir", tmp_path / "original", cwd=extension)
+        env["PROVISION_FIND_LINKS"] = tmp_path / "mirror"
+
+    pip = (
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "--no-index",
+        "--find-links",
+        tmp_path / "packages",
+    )
+    run(*without_network, *pip, extension, env=env)
+    assert device_code(next(extension.glob("build/lib*/squareplus/_C.abi3.so"))) == {"sm_86"}
+    run(
+        *without_network,
+        *PROVISION,
+        "exec",
+        "sh",
+        "-c",
+        "cmake -B build && cmake --build build",
+        cwd=cmake,
+        env=env,
+    )
+    output = run(*without_network, "env", "-i", cmake / "build/read_checkpoint", "checkpoint.pt").stdout
+    assert output.count(" ok\n") == 6 and output.endswith("CUDA is linked\n")
+
+
+def test_a_download_that_is_killed_half_way_resumes(serve, tmp_path):
+    """The real files, served from loopback."""
+    provision("lock", *selecting(CUDA_BUILD))
+    provision("cache", "mirror", "mirror", "--cache-dir", tmp_path / "cache")
+    server = serve()
+    server.files = {
+        f"/{path.name}".replace("index.html", ""): path.read_bytes() for path in Path("mirror").iterdir()
+    }
+    shutil.rmtree("mirror")
+    options = ("--find-links", f"{server.url}/", "--cache-dir", tmp_path / "cache")
+    total = sum(map(len, server.files.values()))
+
+    process = start("libtorch", *options)
+    wait_until(lambda: server.bytes_sent("/") > total / 2, 300)
+    process.kill()
+    process.communicate()
+    resumed = json_of("libtorch", *options)["downloaded_bytes"]
+    print(f"{resumed / 1e6:.0f} MB of {total / 1e6:.0f} MB after the kill")
+    assert 0.3 * total < resumed < 0.55 * total
+    assert provision("cache", "verify", "--cache-dir", tmp_path / "cache").stdout.endswith(": ok\n")
+
+
+@pytest.fixture(scope="session")
+def minimal_root(shared_cache):
+    if os.geteuid() or not shutil.which("debootstrap"):
+        pytest.skip("a minimal Debian root needs debootstrap and root")
+    root = shared_cache / "debian"
+    if not (root / "etc/debian_version").exists():
+        release = run("sh", "-c", '. /etc/os-release && printf %s "$VERSION_CODENAME"').stdout
+        mirror = run(
+            "apt-get", "indextargets", "--format", "$(REPO_URI)", f"Release: {release}"
+        ).stdout.split()[0]
+        run("debootstrap", "--variant=minbase", release, root, mirror)
+    return root
+
+
+@needs("cmake", "cargo")
+@pytest.mark.parametrize("build", [CPU_BUILD, CUDA_BUILD], ids="-".join)
+def test_bundles_run_in_a_minimal_root(build, example, python_with, minimal_root, tmp_path, monkeypatch):
+    monkeypatch.setenv("LIBTORCH_HOME", str(tmp_path / "cache"))
+    examples = [
+        build_cmake_example(example("cmake"), build, python_with),
+        build_cargo_example(example("cargo"), build, python_with)[:2],
+    ]
+    before = [run_bare(program, *arguments) for program, arguments in examples]
+    programs = [*(program for program, _ in examples), build_probe(build, tmp_path)]
+    for program in programs[:2]:
+        print(f"{program.name}: {json_of('bundle', program, '-o', 'x', '--dry-run')['bytes'] / 1e6:.0f} MB")
+    print(run("du", "-sh", "--si", prefix_of(*selecting(build))).stdout)
+    provision("bundle", *programs, "-o", "bundle")
+    shutil.rmtree(tmp_path / "cache")
+
+    moved = Path(shutil.move("bundle", minimal_root / f"opt/bundle-{os.getpid()}"))
+    inside = f"/opt/{moved.name}"
+    # The loader reads $ORIGIN from /proc, which a container has too.
+    enter = ("unshare", "--pid", "--fork", f"--root={minimal_root}", "--mount-proc", "env", "-i")
+    try:
+        for (program, (data, *numbers)), expected in zip(examples, before, strict=True):
+            shutil.copy(data, moved)
+            assert (
+                run(*enter, f"{inside}/bin/{program.name}", f"{inside}/{data.name}", *numbers).stdout
+                == expected
+            )
+        check_probe_output(run(*enter, f"{inside}/bin/probe").stdout, build[1], Path(inside, "lib"))
+    finally:
+        shutil.rmtree(moved)
