@@ -92,6 +92,14 @@ def test_other_platforms(platform, version, library, tmp_path):
     assert (prefix / "include/ATen/ATen.h").is_file()
 
 
+@pytest.mark.ci
+def test_the_readmes_first_command_in_a_fresh_clone():
+    run("git", "clone", "--quiet", REPOSITORY, "clone")
+    command = Path("clone/README.md").read_text().split("```sh\n")[1].splitlines()[0]
+    prefix = Path(run("sh", "-c", command, cwd="clone").stdout.strip())
+    assert (prefix / "lib/libtorch_cpu.so").is_file()
+
+
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_it_installs_outside_the_checkout(way, our_wheel, tmp_path):
     run(sys.executable, "-m", "venv", "venv")
