@@ -3,6 +3,7 @@
 #   docker build -f Dockerfile --build-context provisioner=/path/to/libtorch-provisioner \
 #     --build-arg PROGRAM=read_checkpoint .
 #
+# For .cu files add --build-arg PROVISION_NVCC=1, since the warm layer cannot see the settings.
 # Build arguments reach the commands only as variables, never as code.
 
 FROM python:3.12-bookworm AS tools
@@ -13,7 +14,7 @@ RUN pip install --quiet "/opt/provisioner[bundle]"
 # Of the project, only the lock goes in here, so other changes never download libtorch again.
 FROM tools AS warm
 ARG LIBTORCH_CUDA_VERSION=""
-ARG PROVISION_NVCC=""
+ARG PROVISION_NVCC=0
 ENV LIBTORCH_HOME=/opt/libtorch PROVISION_LOCKED=1
 WORKDIR /opt/project
 COPY libtorch.lock .
@@ -21,7 +22,7 @@ RUN provision cache warm
 
 FROM warm AS build
 ARG LIBTORCH_CUDA_VERSION=""
-ARG PROVISION_NVCC=""
+ARG PROVISION_NVCC=0
 ARG PROGRAM
 COPY . .
 RUN provision exec --offline -- cmake -B /opt/build -DCMAKE_BUILD_TYPE=Release && cmake --build /opt/build

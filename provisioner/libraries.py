@@ -8,11 +8,9 @@ from fnmatch import fnmatchcase
 # In link order.
 TORCH = ("torch", "torch_cpu", "torch_cuda", "c10", "c10_cuda")
 DRIVER = frozenset({"cuda", "nvidia-ml"})
-SYSTEM = frozenset(
-    {"c", "m", "mvec", "dl", "rt", "pthread", "util", "resolv", "anl", "nsl", "z"}
-    # GCC's runtime, less libgomp, which torch brings. 2.16's unused libgfortran asks for libquadmath.
-    | {"stdc++", "gcc_s", "atomic", "quadmath"}
-)
+GLIBC = frozenset({"c", "m", "mvec", "dl", "rt", "pthread", "util", "resolv", "anl", "nsl"})
+# GCC's runtime less libgomp, which torch brings; 2.16's unused libgfortran asks for libquadmath. cuDNN needs zlib.
+OTHER_SYSTEM = frozenset({"stdc++", "gcc_s", "atomic", "quadmath", "z"})
 
 # A component is an NVIDIA project's name less "nvidia-" and "-cu12". A library's number says
 # nothing about the CUDA version, so only its stem is looked up here and torch's pins do the rest.
@@ -66,8 +64,12 @@ def unhashed(filename: str) -> str:
     return re.sub(r"(-[0-9a-f]{8})+(?=\.so)", "", filename)
 
 
+def is_glibc(filename: str) -> bool:
+    return stem(filename) in GLIBC or filename.startswith("ld-linux")
+
+
 def is_system(filename: str) -> bool:
-    return stem(filename) in SYSTEM or filename.startswith("ld-linux")
+    return is_glibc(filename) or stem(filename) in OTHER_SYSTEM
 
 
 def is_driver(filename: str) -> bool:

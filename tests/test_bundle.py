@@ -49,7 +49,10 @@ def test_a_bundle_runs_when_it_is_moved_and_the_cache_is_gone(main, cache):
 def test_the_users_own_libraries_come_along(main):
     lib = prefix_of() / "lib"
     write("own/libmine.so", library("libmine.so", ("libtorch.so",), search="runpath", path=lib))
-    cli("bundle", write("serve", program(["libmine.so"], path="$ORIGIN/own")), main, "-o", "out")
+    helper = write("helper", program([]))
+    system = loaded_by_the_real_loader(helper)[0][0].parent
+    cli("bundle", helper, write("serve", program(["libmine.so"], path=f"$ORIGIN/own:{system}")), "-o", "out")
+    assert not Path("out/lib/libc.so.6").exists()
     loaded, missing = loaded_by_the_real_loader(Path("out/bin/serve").absolute())
     assert not missing and {path.parent.parent.name for path in loaded if path.name != "libc.so.6"} == {"out"}
 

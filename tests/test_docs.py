@@ -37,7 +37,9 @@ def flags_in_help(*command):
 
 @pytest.mark.parametrize("command", list(commands()), ids=" ".join)
 def test_the_reference_matches_help(command):
-    assert re.search(rf"Examples?:\n.*provision {' '.join(command)}", cli(*command, "--help").stdout, re.DOTALL)
+    assert re.search(
+        rf"Examples?:\n.*provision {' '.join(command)}", cli(*command, "--help").stdout, re.DOTALL
+    )
     (row,) = re.findall(rf"(?m)^\| `provision {' '.join(command)}\b.*\|(.*)\|$", page("commands"))
     shared = {f"--{option.key}" for option in OPTIONS.values()} | {"--quiet", "--verbose", "--help"}
     assert set(re.findall(r"--[a-z-]+", row)) == flags_in_help(*command) - shared
@@ -47,16 +49,24 @@ def test_the_reference_lists_every_setting_public_name_and_json_key(upstream):
     listed = re.findall(r"(?m)^\| `--([a-z-]+)` \| `(\w+)`", page("commands"))
     assert listed == [(option.key, option.variable) for option in OPTIONS.values()]
     fields = [field.name for field in dataclasses.fields(provisioner.Prefix) if field.name[0] != "_"]
-    names = [*(f"provisioner.{name}" for name in provisioner.__all__), *provisioner.setuptools.__all__, *fields]
+    names = [
+        *(f"provisioner.{name}" for name in provisioner.__all__),
+        *provisioner.setuptools.__all__,
+        *fields,
+    ]
     assert [name for name in names if f"`{name}`" not in page("commands")] == []
     upstream.publish_build()
     assert [key for key in json_of("libtorch") if f"`{key}`" not in page("formats")] == []
 
 
 def test_every_command_in_the_docs_has_the_flags_that_it_is_given():
-    texts = [path.read_text() for path in (*REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("hooks/*/README.md"))]
+    texts = [
+        path.read_text() for path in (*REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("hooks/*/README.md"))
+    ]
     for command in commands():
-        uses = re.findall(rf"provision {' '.join(command)}\b(.*?)(?: -- |[`)|\n])", "\n".join([README, *texts]))
+        uses = re.findall(
+            rf"provision {' '.join(command)}\b(.*?)(?: -- |[`)|\n])", "\n".join([README, *texts])
+        )
         assert set(re.findall(r"--[a-z-]+", " ".join(uses))) <= flags_in_help(*command), command
 
 
@@ -73,14 +83,22 @@ def test_the_docs_show_the_examples_as_they_are():
 
 def test_each_guarantee_has_its_test_and_each_message_its_source():
     tests = "".join(path.read_text() for path in REPOSITORY.glob("tests/test_*.py"))
-    assert [name for name in re.findall(r"`(test_\w+)`", page("guarantees")) if f"def {name}(" not in tests] == []
+    assert [
+        name for name in re.findall(r"`(test_\w+)`", page("guarantees")) if f"def {name}(" not in tests
+    ] == []
     files = (*REPOSITORY.glob("provisioner/**/*.py"), *REPOSITORY.glob("provisioner/**/*.in"))
     source = "".join(path.read_text() for path in files)
-    assert [text for text in re.findall(r"(?m)^\| `([^`]+)`", page("troubleshooting")) if text not in source] == []
+    assert [
+        text for text in re.findall(r"(?m)^\| `([^`]+)`", page("troubleshooting")) if text not in source
+    ] == []
 
 
 def test_links_lead_somewhere():
-    for path in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("hooks/*/README.md")):
+    for path in (
+        REPOSITORY / "README.md",
+        *REPOSITORY.glob("docs/*.md"),
+        *REPOSITORY.glob("hooks/*/README.md"),
+    ):
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", path.read_text()):
             target = path.parent / file
             assert target.exists(), (path, file)

@@ -12,6 +12,7 @@ from support.archives import MAIN, NAME_SYMBOL
 from support.builds import build_main, have_gpus
 from support.commands import cli, error_of, json_of, prefix_of, run, run_bare
 from support.elves import library, loaded_by_the_real_loader, program, write
+from support.extensions import install_torch
 
 
 @pytest.fixture
@@ -153,3 +154,10 @@ def test_what_is_not_a_binary_is_a_usage_error():
     Path("script").write_text("#!/bin/sh")
     assert "not an ELF file" in error_of("doctor", "script", status=2)
     assert "not a file" in error_of("doctor", "absent", status=2)
+
+
+def test_an_extension_with_no_rpath_is_judged_by_the_torch_beside_it():
+    module = write("site/package/_C.so", library(None, ("libtorch_cuda.so",), search=None))
+    assert "needs-torch" in {note["kind"] for note in json_of("doctor", module)["notes"]}
+    install_torch("site", "2.9.1", "cu128")
+    assert "torch/lib [import torch]" in cli("doctor", module).stdout

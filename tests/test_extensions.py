@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from provisioner.backend.standin import TorchVersion
 from provisioner.errors import UsageError
 from provisioner.extension import ninja
-from provisioner.extension.architectures import Architecture, parse_list
 from provisioner.extension.guards import stable_abi_target
+from provisioner.settings.architectures import Architecture, parse_list
 from support.archives import File, nvidia_wheel, torch_wheel
 from support.builds import have_gpus, script
 from support.commands import cli, dynamic_section, error_of, json_of, provision, run
@@ -417,3 +417,28 @@ def test_a_mistyped_architecture_gets_the_nearest_name():
 def test_stable_abi_targets_and_versions_compare_as_numbers():
     assert stable_abi_target(["-DTORCH_TARGET_VERSION=(((0ULL + 2) << 56) | ((0ULL + 11) << 48))"]) == (2, 11)
     assert TorchVersion("2.10.0+cpu") > "2.9.1" and TorchVersion("2.10.0+cpu") == (2, 10)
+
+
+def test_arguments_as_projects_give_them_to_torchs_helper():
+    arguments = """extra_link_args=["-lcuda"], extra_objects=["-lm"], runtime_library_dirs=["${ORIGIN}/own"],
+    libraries=["cublas"], extra_compile_args={"nvcc": ["-Xcompiler", "-std=c++17", "-DAFTER"]}"""
+    extension = f'CUDAExtension("package._C", ["module.cpp", "kernel.cu", "plain.c"], {arguments})'
+    make_project(setup_py(OURS, extension).replace('cmdclass={"build_ext": BuildExtension}, ', ""))
+    Path("plain.c").write_text("namespace compiled_as_cxx {}")
+    build_wheel(env={"CXX": "g++ -Wl,--as-needed"})
+    wheel_contents()
+    section = dynamic_section(next(Path("site/package").glob("*.so")))
+    assert "[libcuda.so.1]" in section and "${ORIGIN}/own" in section
+    assert "-Xcompiler -DAFTER" not in Path("nvcc.log").read_text()
+    build_wheel(env={"LIBTORCH_CUDA_VERSION": "cpu"})
+
+
+def test_a_python_that_setup_py_starts_sees_the_same_torch(upstream):
+    child = """
+import subprocess, sys
+seen = subprocess.check_output([sys.executable, "-c", "import torch; print(torch.__version__)"], cwd="/")
+assert seen.decode().strip() == str(torch.__version__) and "cu" in torch.__version__"""
+    make_project(setup_py(TORCHS + child, CUDA))
+    hook("build_sdist", "dist", backend="provisioner.backend", env={"LIBTORCH_CUDA_VERSION": None})
+    assert upstream.log == []
+    build_wheel(backend="provisioner.backend", env={"LIBTORCH_CUDA_VERSION": None})

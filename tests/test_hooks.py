@@ -288,3 +288,26 @@ def test_any_path_comes_through_the_real_reader_or_is_refused(through):
             assert set(text) & set(";\\<") and through is through_cmake
 
     check()
+
+
+@needs("cmake", "make")
+def test_cmake_through_a_static_library_under_old_policies():
+    Path("inner.cpp").write_text(MAIN.replace("main", "inner").replace("; }", "; return 0; }"))
+    Path("main.cpp").write_text("int inner(); int main() { inner(); }")
+    Path("kernel.cu").touch()
+    Path("CMakeLists.txt").write_text(
+        """cmake_minimum_required(VERSION 3.10)
+project(main CXX)
+find_package(Torch REQUIRED)
+add_library(inner STATIC inner.cpp kernel.cu)
+target_link_libraries(inner PRIVATE ${TORCH_LIBRARIES})
+add_executable(main main.cpp)
+target_link_libraries(main inner)"""
+    )
+    assert "inner has .cu sources" in provision("exec", "--", "cmake", "-B", "build").stderr
+    run("cmake", "--build", "build")
+    assert_has_cuda_and_one_rpath("build/main")
+
+
+def test_env_passes_a_version_on_unchanged():
+    assert "export LIBTORCH_VERSION='!=2.8.*';" in cli("emit", "env", "!=2.8.*").stdout

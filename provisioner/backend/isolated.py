@@ -19,6 +19,7 @@ from provisioner.extension.process import TARGET_SITES
 from provisioner.extension.service import SERVICE_PYTHON
 from provisioner.extension.wheels import refuse_stubs
 from provisioner.report import Reporter
+from provisioner.settings.model import Settings
 
 _ENTRY_POINTS = (
     "[setuptools.finalize_distribution_options]\nprovisioner = provisioner.setuptools.metadata:attach\n"
@@ -29,9 +30,9 @@ _TAKEN_FOR_GRANTED = ("setuptools", "wheel", "packaging", "numpy", "ninja", "psu
 
 class BuildEnvironment:
     def __init__(
-        self, python: str, scratch: Path, variables: Mapping[str, str], pip_args: list[str], verbose: bool
+        self, python: str, scratch: Path, variables: Mapping[str, str], pip_settings: Mapping[str, str]
     ) -> None:
-        self._pip_args = pip_args if verbose else ["--quiet", *pip_args]
+        self._pip_settings = pip_settings
         interpreter, sites = _inspect(python)
         root = scratch / "environment"
         self.python = root / "bin/python"
@@ -74,8 +75,9 @@ class BuildEnvironment:
         if wanted := without_torch(requirements):
             pip = [sys.executable, "-m", "pip", "--python", str(self.python), "--disable-pip-version-check"]
             _run(
-                [*pip, "install", *self._pip_args, "--", *wanted],
+                [*pip, "install", "--", *wanted],
                 f"pip could not install {', '.join(wanted)}.",
+                self._pip_settings,
             )
 
     def _run_hook(
@@ -98,6 +100,18 @@ class BuildEnvironment:
         (site / "provision.pth").write_text(f"import sys; sys.path.insert(0, {str(SITE)!a})\n")
 
 
+def pip_settings(settings: Settings, *, verbose: bool) -> dict[str, str]:
+    """The sources that we were given serve pip too. Variables keep credentials off its command line."""
+    variables = {
+        "PIP_QUIET": None if verbose else "1",
+        "PIP_NO_INDEX": "1" if settings.offline else None,
+        "PIP_INDEX_URL": settings.index_url,
+        "PIP_FIND_LINKS": settings.find_links
+        and " ".join((*settings.find_links, os.environ.get("PIP_FIND_LINKS", ""))),
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
 def _inspect(python: str) -> tuple[str, str]:
     """The interpreter that --python names, and its sys.path."""
     named = os.path.expanduser(python)
@@ -111,6 +125,6 @@ def _inspect(python: str) -> tuple[str, str]:
     return interpreter, result.stdout.strip()
 
 
-def _run(command: list[str], failure: str) -> None:
-    if subprocess.run(command, stdout=sys.stderr).returncode:
+def _run(command: list[str], failure: str, variables: Mapping[str, str] | None = None) -> None:
+    if subprocess.run(command, stdout=sys.stderr, env={**os.environ, **(variables or {})}).returncode:
         raise ProvisionError(failure, "The reason is in the output above.")

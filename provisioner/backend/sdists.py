@@ -6,6 +6,7 @@ import os
 import shutil
 import tarfile
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -67,10 +68,24 @@ def _unpack(sdist: Path, scratch: Path) -> Path:
         if sdist.suffix == ".zip":
             shutil.unpack_archive(sdist, folder)
         else:
-            with tarfile.open(sdist) as archive:
-                archive.extractall(folder, filter="data")
+            _unpack_tar(sdist, folder)
     except (tarfile.TarError, zipfile.BadZipFile, shutil.ReadError, EOFError) as error:
         reason = str(error).splitlines()[0]
         raise IntegrityError(f"{sdist.name} is not a sound sdist: {reason}", _WHAT_IT_TAKES) from None
     inside = list(folder.glob("*"))
     return inside[0] if len(inside) == 1 else folder
+
+
+def _unpack_tar(sdist: Path, folder: Path) -> None:
+    """Files only, with links as copies. tarfile's own safe filter is missing from Debian 12's Python."""
+    with tarfile.open(sdist) as archive:
+        for member in archive:
+            if member.name.startswith("/") or ".." in member.name.split("/"):
+                raise tarfile.TarError(f"the name {member.name!r} leads out of it")
+            with suppress(KeyError):  # A link to a folder, or to nothing in the archive.
+                if content := archive.extractfile(member):
+                    file = folder / member.name
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    with open(file, "wb") as copy:
+                        shutil.copyfileobj(content, copy)
+                    file.chmod(0o755 if member.mode & 0o100 else 0o644)

@@ -21,6 +21,7 @@ from provisioner.extension.recipe import NVCC_ARGS
 from provisioner.plan import cuda_version, release_numbers
 from provisioner.resolve import releases
 from provisioner.resolve.host import host_graphics, host_platform
+from provisioner.settings.architectures import VARIABLE, listed
 
 _NEXT_STEP = "Keep its use out of setup.py, or build with the real torch and --no-build-isolation."
 
@@ -85,6 +86,7 @@ class _NoOtherModules:
 def install() -> None:
     with process.ending_setup_on_error():
         target = process.target()
+        process.share_with_children()
         prefix = Path(hook.library_paths()[0]).parent
         if target.is_cuda:
             os.environ.setdefault("FORCE_CUDA", "1")  # How many projects are told to build without a GPU.
@@ -216,8 +218,8 @@ def _supported() -> list[tuple[int, int]]:
 
 def _capabilities() -> list[tuple[int, int]]:
     """The GPUs that the build is for, which need not be in this machine."""
-    listed = [divmod(architecture.number, 10) for architecture in architectures.listed()]
-    return (listed or [gpu.capability for gpu in host_graphics().gpus]) if process.target().is_cuda else []
+    named = [divmod(architecture.number, 10) for architecture in listed()]
+    return (named or [gpu.capability for gpu in host_graphics().gpus]) if process.target().is_cuda else []
 
 
 def _device_capability(device: object = None) -> tuple[int, int]:
@@ -225,6 +227,6 @@ def _device_capability(device: object = None) -> tuple[int, int]:
         if not (capabilities := _capabilities()):
             raise ProvisionError(
                 "setup.py asks for a GPU's compute capability, and this host has no GPU.",
-                f"Name the one to build for in {architectures.VARIABLE}.",
+                f"Name the one to build for in {VARIABLE}.",
             )
     return capabilities[device if isinstance(device, int) else 0]

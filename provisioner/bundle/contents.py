@@ -19,6 +19,7 @@ _SYSTEM_RULES = ("ld.so.cache", "default folder", "interpreter")
 
 @dataclass
 class BundleContents:
+    prefix: Path
     # By their paths in the bundle. The user's own files get a new rpath; vendors' stay as they are.
     own: dict[str, Path] = field(default_factory=dict)
     vendor: dict[str, Path] = field(default_factory=dict)
@@ -26,7 +27,6 @@ class BundleContents:
     system: set[str] = field(default_factory=set)
     driver: set[str] = field(default_factory=set)
     excluded: dict[str, str] = field(default_factory=dict)  # and what may stop working
-    prefix: Path | None = None
 
     @property
     def glibc(self) -> tuple[int, ...]:
@@ -36,13 +36,13 @@ class BundleContents:
 
 
 def gather(binaries: list[Path], patterns: list[str]) -> BundleContents:
-    contents, matched = BundleContents(), set()
-    for binary in binaries:
-        # With no LD_LIBRARY_PATH: a bundle must not depend on the shell that made it.
-        process = Process(binary)
+    # With no LD_LIBRARY_PATH: a bundle must not depend on the shell that made it.
+    processes = {binary: Process(binary) for binary in binaries}
+    prefix = _prefix_of(list(processes.values()))
+    contents, matched = BundleContents(prefix), set()
+    for binary, process in processes.items():
         linked = set(process.nodes)
         follow_dlopen(process)
-        prefix = _prefix_of(process, contents)
         dropped = {
             node for node in process.nodes[1:] if any(_matches(node.name, pattern) for pattern in patterns)
         }
@@ -98,12 +98,9 @@ def _purpose(node: Node) -> str:
     return "what opens it"
 
 
-def _prefix_of(process: Process, contents: BundleContents) -> Path:
-    name = process.root.name
-    folders = {
-        node.path.resolve().parent for node in process.nodes if node.path and libraries.is_torch(node.name)
-    }
-    folders |= {contents.prefix / "lib"} if contents.prefix else set()
+def _prefix_of(processes: list[Process]) -> Path:
+    name, nodes = processes[0].root.name, [node for process in processes for node in process.nodes]
+    folders = {node.path.resolve().parent for node in nodes if node.path and libraries.is_torch(node.name)}
     if len(folders) > 1:
         raise ProvisionError(
             f"A bundle holds one libtorch, and these files load several: {', '.join(sorted(map(str, folders)))}.",
@@ -115,13 +112,14 @@ def _prefix_of(process: Process, contents: BundleContents) -> Path:
             f"{name} does not load libtorch from a full prefix.",
             f"See `provision doctor {name}`, and link it with `provision emit ldflags` or under `provision exec`.",
         )
-    contents.prefix = folders.pop().parent
-    return contents.prefix
+    return folders.pop().parent
 
 
 def _place(node: Node, prefix: Path, contents: BundleContents) -> None:
     if libraries.is_driver(node.name):
         contents.driver.add(node.name)
+    elif node.path and node.parent and libraries.is_glibc(node.name):
+        contents.system.add(node.name)  # Whichever rule found it: it must match the target's loader.
     elif node.path is None or (node.parent and node.rule in _SYSTEM_RULES):
         is_vendors = libraries.component_of_library(node.name) or libraries.is_torch(node.name)
         if not is_optional(node) and (node.path is None or is_vendors):

@@ -21,7 +21,6 @@ RECEIPT = "provision-bundle.json"
 
 
 def write_bundle(contents: BundleContents, folder: Path) -> None:
-    assert contents.prefix
     patchelf = _find_patchelf()
     _require_ours(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -33,7 +33,7 @@ def wheel_command(project: str, folder: str, python: str, **given: Any) -> None:
       provision wheel torchsort==0.1.10 --torch 2.9.1 --flavour cu128 -o dist
       provision wheel . --python ~/venvs/train
     """
-    from provisioner.backend.isolated import BuildEnvironment
+    from provisioner.backend.isolated import BuildEnvironment, pip_settings
     from provisioner.backend.sdists import source_folder
     from provisioner.emit.environment import as_variables
 
@@ -50,8 +50,6 @@ def wheel_command(project: str, folder: str, python: str, **given: Any) -> None:
         if is_unpacked and settings.lock_path.exists():
             shutil.copyfile(settings.lock_path, source / settings.lock_path.name)
         variables = as_variables(settings, from_file=is_unpacked)
-        environment = BuildEnvironment(
-            python, scratch, variables, ["--no-index"] if settings.offline else [], verbose
-        )
+        environment = BuildEnvironment(python, scratch, variables, pip_settings(settings, verbose=verbose))
         built = environment.build_wheel(source, scratch / "wheel", reporter)
         output(shutil.move(built, destination / built.name))

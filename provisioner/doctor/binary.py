@@ -20,6 +20,8 @@ from provisioner.resolve.host import Graphics
 from provisioner.resolve.libc import dotted
 
 _RELINK = "Link it again with `provision emit ldflags`, or under `provision exec`."
+_PROVISION_AGAIN = f"If its prefix was pruned, provision that build again. {_RELINK}"
+_INSTALL = "Install the package that has it, or add its folder to the rpath."
 
 
 class Examination:
@@ -30,6 +32,17 @@ class Examination:
             raise UsageError(
                 f"{path} is for another processor.", "Examine it on the machine that will run it."
             )
+        # An extension with no rpath to torch, as torch's own helper builds them, counts on `import torch`.
+        folders = (*self.process.root.elf.rpath, *(self.process.root.elf.runpath or ()))
+        self._awaits_import = (
+            not self.process.root.elf.interpreter
+            and not any("/provision-v1/" in folder for folder in folders)
+            and any(libraries.is_torch(node.name) and not node.path for node in self.process.root.children)
+        )
+        site = next((folder for folder in path.parents if (folder / "torch/version.py").is_file()), None)
+        if self._awaits_import and site:
+            self.process = Process(path, library_path, [site / "torch/lib", *site.glob("nvidia/*/lib")])
+            self._awaits_import = False
         follow_dlopen(self.process)
         self._loaded = [(node, node.path) for node in self.process.nodes if node.path]
         self._strings = cache(dynamic_strings)
@@ -58,15 +71,6 @@ class Examination:
         return found
 
     def _missing(self) -> Iterator[Finding]:
-        root = self.process.root
-        assert root.elf
-        # Its rpath reaches pip's torch only once it is installed; before that, `import torch` serves.
-        expects_import = (
-            not root.elf.interpreter and b"\0PyInit_" in self._strings(root.path) and self._home is None
-        )
-        points_at_cache = any(
-            folder.startswith("/") for folder in (*root.elf.rpath, *(root.elf.runpath or ()))
-        )
         for node in self.process.nodes:
             if node.path or not node.parent or is_optional(node):
                 continue
@@ -74,20 +78,10 @@ class Examination:
             is_vendors = libraries.is_torch(node.name) or libraries.component_of_library(node.name)
             if libraries.is_driver(node.name):
                 yield Finding("no-driver", f"{problem} It comes with NVIDIA's driver.")
-            elif is_vendors and expects_import and not points_at_cache:
-                yield Finding("missing-library", problem, "Install it beside torch, and import torch first.")
-            elif is_vendors:
-                yield Finding(
-                    "missing-library",
-                    problem,
-                    f"If its prefix was pruned, provision that build again. {_RELINK}",
-                )
+            elif is_vendors and self._awaits_import:
+                yield Finding("needs-torch", f"{problem} `import torch` must load it first.")
             else:
-                yield Finding(
-                    "missing-library",
-                    problem,
-                    "Install the package that has it, or add its folder to the rpath.",
-                )
+                yield Finding("missing-library", problem, _PROVISION_AGAIN if is_vendors else _INSTALL)
 
     def _two_libtorches(self) -> Iterator[Finding]:
         examples = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -39,7 +39,9 @@ class Node:
 class Process:
     """What the loader would map for one program or extension. Nothing is run."""
 
-    def __init__(self, root: Path, library_path: str = "") -> None:
+    def __init__(self, root: Path, library_path: str = "", imported: Sequence[Path] = ()) -> None:
+        """`imported` are the folders of the libraries that `import torch` has loaded by then."""
+        self._imported = imported
         elf = read_elf(root)
         # For a program, $ORIGIN is the folder of the real file; for a library, that of the name used.
         self.root = Node(root.name, root.resolve() if elf.interpreter else root.absolute(), elf, "given")
@@ -95,6 +97,8 @@ class Process:
             return
         if (interpreter := self.root.elf.interpreter) and os.path.basename(interpreter) == name:
             yield Path(interpreter), "interpreter"
+        for place in self._imported:
+            yield place / name, "import torch"
         if requester.elf.runpath is None:
             for holder in requester.ancestry:
                 for folder in holder.elf.rpath if holder.elf and holder.elf.runpath is None else ():

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags
+from provisioner.resolve import releases
+from provisioner.settings.architectures import Architecture, listed
 
 
 def package_files(flags: BuildFlags) -> dict[str, str]:
@@ -21,6 +23,8 @@ def package_files(flags: BuildFlags) -> dict[str, str]:
         "_torch_libraries": flags.torch_libraries,
         "_torch_cuda_libraries": flags.cuda_libraries,
         "_torch_link_options": [f"-L{flags.library_dir}", *rpath, *kept],
+        "_torch_cuda_home": [flags.cuda_home] if flags.cuda_home else [],
+        "_torch_architectures": _architectures(flags) if flags.cuda_home else [],
         "_torch_suffix": [".dylib" if flags.is_macos else ".so"],
     }
     version = {"PACKAGE_VERSION": [flags.plan.version]}
@@ -40,6 +44,14 @@ def preload_file(flags: BuildFlags, hooks: Path) -> str:
         f'set({name} {quoting.cmake(path)} CACHE {kind} "" FORCE)' for name, (kind, path) in entries.items()
     )
     return "\n".join((f"# torch {flags.plan}, from `provision emit cmake`.", *lines))
+
+
+def _architectures(flags: BuildFlags) -> list[str]:
+    """TORCH_CUDA_ARCH_LIST, or else what the flavour supports, as CMake spells them."""
+    plan = flags.plan
+    supported = releases.architectures(plan.version, plan.flavour, plan.platform)
+    wanted = listed() or [Architecture(10 * major + minor) for major, minor in supported]
+    return [f"{number}{suffix}{'' if ptx else '-real'}" for number, suffix, ptx in wanted]
 
 
 def _settings(values: Mapping[str, Iterable[object]]) -> str:

@@ -38,7 +38,7 @@ def as_variables(settings: Settings, *, from_file: bool = False) -> dict[str, st
         if settings.origin(name) != DEFAULT and (from_file or settings.origin(name) != str(settings.file)):
             value = getattr(settings, name)
             if name == "torch":
-                value = value.removeprefix("==").removesuffix(".*") if "," not in value else value
+                value = value[2:].removesuffix(".*") if value.startswith("==") and "," not in value else value
             text = (
                 " ".join(value)
                 if isinstance(value, tuple)

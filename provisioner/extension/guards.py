@@ -15,7 +15,7 @@ def check_module(
 ) -> str:
     plan = flags.plan
     if flags.can_run:
-        return f'"""{name} runs against libtorch-provisioner\'s cache, and checks as it is imported."""\n'
+        return f'"""Written by libtorch-provisioner. {name} makes its own check as it is imported."""\n'
     return _filled(
         "torch_check",
         EXTENSION=name,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import re
 import sys
 import sysconfig
@@ -23,12 +24,17 @@ MAKING_SDIST = "_PROVISION_MAKING_SDIST"
 # Set by `provision wheel`: where the environment that it builds for keeps its packages.
 TARGET_SITES = "_PROVISION_TARGET_SITES"
 
+# For a Python that setup.py starts, perhaps in another folder: its parent's target and stage.
+_INHERITED = "_PROVISION_PARENT"
+
 _locks = ExitStack()  # Held until the process ends.
 _targets: list[Target] = []
 
 
 def is_only_describing() -> bool:
     """Whether setuptools was started for metadata or an sdist, when no archive may be downloaded."""
+    if parent := _from_parent():
+        return parent[1]
     words = sys.argv[1:]
     describes = {
         "egg_info",
@@ -46,11 +52,22 @@ def is_only_describing() -> bool:
 
 def target(cuda_required: bool | None = None) -> Target:
     """Before the extensions are known, CUDA is taken to be required if the project has .cu files."""
+    if parent := _from_parent():
+        return parent[0]
     if not _targets:
         required = has_cuda_sources() if cuda_required is None else cuda_required
         may_request = not os.environ.get(MAKING_SDIST) and not (is_only_describing() and "sdist" in sys.argv)
         _targets.append(service.ask("target", installed_torch(), required, may_request))
     return _targets[0]
+
+
+def share_with_children() -> None:
+    os.environ[_INHERITED] = pickle.dumps((target(), is_only_describing())).hex()
+
+
+def _from_parent() -> tuple[Target, bool] | None:
+    text = os.environ.get(_INHERITED)
+    return pickle.loads(bytes.fromhex(text)) if text else None
 
 
 @cache

@@ -7,7 +7,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from provisioner.emit.flags import BuildFlags
+from provisioner import libraries
+from provisioner.emit.flags import BuildFlags, for_linker
 from provisioner.extension import architectures, compilers
 from provisioner.extension.ninja import Step
 from provisioner.extension.nvcc import Nvcc, check_host
@@ -53,6 +54,8 @@ class Recipe:
     debug: bool
     # Where pip's torch is, for a library that stays in the source tree and cannot reach it by $ORIGIN.
     torch_site: Path | None
+    # Torch's helper gives .c files to the C++ compiler, unless it is told not to use ninja.
+    keeps_c: bool
 
     def output(self, module: Module) -> str:
         return str(self.folder / module.name / "module.so")
@@ -76,7 +79,7 @@ class Recipe:
         if is_nvcc:
             command = [*compilers.nvcc_launcher(), *nvcc_command]
         else:
-            is_c = source.endswith(".c")
+            is_c = source.endswith(".c") and self.keeps_c
             launcher, program = compilers.compiler("CC" if is_c else "CXX")
             from_environment = compilers.words_of("CPPFLAGS", "CFLAGS", *(() if is_c else ("CXXFLAGS",)))
             command = [*launcher, *program, "-fPIC", "-fwrapv", *self._optimising, *self._common(module)]
@@ -133,7 +136,9 @@ class Recipe:
 
     def _standard(self, args: list[str]) -> tuple[str, list[str]]:
         """The project's C++ standard, unless torch's headers need a newer one; and the other arguments."""
-        joined = re.sub(r"(^|\0)(--?std)\0", r"\1\2=", "\0".join(args)).split("\0") if args else []
+        text = re.sub(r"(^|\0)(--?std)\0", r"\1\2=", "\0".join(args))
+        text = re.sub(r"(-Xcompiler|--compiler-options)[\0=](--?std=)", r"\2", text)
+        joined = text.split("\0") if args else []
         stated = [found for arg in joined if (found := re.fullmatch(r"--?std=(c|gnu)\+\+(\w\w)", arg))]
         others = [arg for arg in joined if arg not in {found[0] for found in stated}]
         needed = max(self.flags.cxx_standard, 17)
@@ -149,9 +154,19 @@ class Recipe:
             ours = list(dict.fromkeys((*ours, *flags.kept_libraries)))
         elif not module.limited_api and not flags.is_macos:
             ours.append("torch_python")
-        theirs = [name for name in module.libraries if name not in (*ours, "torch_python")]
+        extra = [*compilers.words_of("LDFLAGS"), *module.link_args]
+        if not flags.plan.is_cuda:
+            extra = [arg for arg in extra if not (arg.startswith("-l") and _is_cudas(arg[2:]))]
+        theirs = [
+            name
+            for name in module.libraries
+            if name not in (*ours, "torch_python") and (flags.plan.is_cuda or not _is_cudas(name))
+        ]
         # An empty stub defines no symbol, so --as-needed would drop it.
-        kept = [*ours, *(name for name in theirs if name == "cuda" or name in flags.site_folders)]
+        named = [*theirs, *(arg[2:] for arg in (*objects, *extra) if arg.startswith("-l"))]
+        kept = list(
+            dict.fromkeys((*ours, *(name for name in named if name == "cuda" or name in flags.site_folders)))
+        )
 
         folders: list[Path | str] = [flags.library_dir, flags.stub_dir, *module.library_dirs]
         folders += [self.nvcc.home / "lib64", self.nvcc.home / "lib"] if self.nvcc else []
@@ -160,10 +175,11 @@ class Recipe:
         command += [f"-L{folder}" for folder in folders if os.path.isdir(folder)]
         command += flags.keep_args(tuple(kept)) or [f"-l{name}" for name in ours]
         command += [f"-l{name}" for name in theirs]
-        command += flags.rpath_args([*self._rpaths(module, kept), *filter(self._may_be_rpath, module.rpaths)])
-        extra = [*compilers.words_of("LDFLAGS"), *module.link_args]
+        command += flags.rpath_args(self._rpaths(module, kept))
+        for folder in filter(self._may_be_rpath, module.rpaths):
+            command += for_linker("-rpath", folder, joined=not flags.is_macos)
         command += [arg for arg in extra if not arg.startswith("-Wl,-rpath") or self._may_be_rpath(arg)]
-        return Step(command, output, objects)
+        return Step(command, output, [path for path in objects if not path.startswith("-")])
 
     def _rpaths(self, module: Module, linked: list[str]) -> list[str]:
         flags = self.flags
@@ -180,6 +196,12 @@ class Recipe:
         return str(cache) not in text or (
             self.flags.can_run and str(self.flags.prefix) in text and not is_stubs
         )
+
+
+def _is_cudas(library: str) -> bool:
+    return library in ("cuda", "torch_cuda", "c10_cuda") or bool(
+        libraries.component_of_library(f"lib{library}.so")
+    )
 
 
 def _host_choices(args: list[str]) -> list[str]:

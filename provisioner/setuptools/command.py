@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -25,7 +26,7 @@ from provisioner.setuptools.extensions import (
     wants_cuda,
 )
 
-_LIBTORCH_PYTHON_SYMBOLS = (b"\0_ZN8pybind116detail11type_casterIN2at6TensorEvE4", b"THPVariable_Wrap")
+_LIBTORCH_PYTHON_SYMBOLS = re.compile(rb"\0_ZN8pybind116detail11type_casterIN2at6TensorEvE4|THPVariable_Wrap")
 
 
 class BuildExtension(build_ext):
@@ -40,7 +41,7 @@ class BuildExtension(build_ext):
 
     def __init__(self, dist: Distribution, **options: Any) -> None:
         self.no_python_abi_suffix = options.pop("no_python_abi_suffix", False)
-        # Accepted for torch's sake. We bring ninja with us, so nothing needs a way around it.
+        # We bring ninja with us and always use it; as for torch, this also says how .c files are compiled.
         self.use_ninja = options.pop("use_ninja", True)
         super().__init__(dist, **options)
         self._in_source_tree = False
@@ -78,7 +79,7 @@ class BuildExtension(build_ext):
         library.parent.mkdir(parents=True, exist_ok=True)
         library.unlink(missing_ok=True)  # A running process may have it mapped.
         shutil.copy(self._recipe([]).output(self._module(ext)), library)
-        if process.flags().can_run and any(name in library.read_bytes() for name in _LIBTORCH_PYTHON_SYMBOLS):
+        if process.flags().can_run and _LIBTORCH_PYTHON_SYMBOLS.search(library.read_bytes()):
             raise ProvisionError(
                 f"{ext.name} passes tensors to or from Python, which needs the torch package.",
                 'Keep tensors inside the C++ code, or build with runtime = "torch".',
@@ -96,7 +97,7 @@ class BuildExtension(build_ext):
         mapping = super().get_output_mapping()
         for built, in_source in list(mapping.items()):
             for ours, theirs in zip(_guard_paths(Path(built)), _guard_paths(Path(in_source)), strict=True):
-                if theirs.exists() and b"libtorch-provisioner" in theirs.read_bytes():
+                if _is_ours(theirs):
                     mapping[str(ours)] = str(theirs)
         return mapping
 
@@ -141,7 +142,7 @@ class BuildExtension(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         nvcc = process.nvcc() if any(module.has_kernels for module in modules) else None
         torch_site = installed.site if installed and self._in_source_tree else None
-        return Recipe(flags, folder, nvcc, bool(self.debug), torch_site)
+        return Recipe(flags, folder, nvcc, bool(self.debug), torch_site, keeps_c=not self.use_ninja)
 
     def _module(self, extension: Extension) -> Module:
         uses_cuda = wants_cuda(extension) and process.target().is_cuda
@@ -178,7 +179,7 @@ class BuildExtension(build_ext):
             module.name, flags, uses_cuda=module.uses_cuda, stable_from=stable_abi_of(extension)
         )
         check.write_text(text, encoding="utf-8")
-        is_ours = guard.exists() and b"Written by libtorch-provisioner" in guard.read_bytes()
+        is_ours = _is_ours(guard)
         if flags.can_run:
             if guard.exists() and not is_ours:
                 raise ProvisionError(
@@ -193,6 +194,10 @@ class BuildExtension(build_ext):
 def _guard_paths(library: Path) -> tuple[Path, Path]:
     name = library.name.partition(".")[0]
     return library.with_name(f"{name}_torch_check.py"), library.parent / name / "__init__.py"
+
+
+def _is_ours(module: Path) -> bool:
+    return module.exists() and b"Written by libtorch-provisioner" in module.read_bytes()
 
 
 def _needs_torch(extension: Extension) -> bool:

@@ -16,6 +16,7 @@ from provisioner.extension.service import Target, reporter
 from provisioner.extension.wheels import refuse_stubs
 from provisioner.plan import release_numbers
 from provisioner.settings.model import DEFAULT
+from provisioner.setuptools.command import BuildExtension
 from provisioner.setuptools.extensions import CppExtension, stable_abi_of, wants_cuda
 
 _MAKES_METADATA = {"dist_info", "bdist_wheel", "editable_wheel", "install", "develop"}
@@ -31,6 +32,7 @@ def attach(distribution: Any) -> None:
             if getattr(sys.modules.get("torch"), "_is_stand_in", False) and not process.is_only_describing():
                 _require_cuda_code(distribution)
             if ours:
+                _use_our_command(distribution)
                 _adjust(distribution, ours)
             run_commands()
             for command, _, path in distribution.dist_files if ours else ():
@@ -38,6 +40,15 @@ def attach(distribution: Any) -> None:
                     refuse_stubs(Path(path))
 
     distribution.run_commands = run_with_metadata
+
+
+def _use_our_command(distribution: Any) -> None:
+    """Torch's extensions carry their include folders, so some projects never name its command."""
+    theirs = distribution.cmdclass.get("build_ext", BuildExtension)
+    if not issubclass(theirs, BuildExtension):
+        is_plain = issubclass(BuildExtension, theirs)
+        theirs = BuildExtension if is_plain else type(theirs.__name__, (theirs, BuildExtension), {})
+    distribution.cmdclass["build_ext"] = theirs
 
 
 def _adjust(distribution: Any, extensions: list[CppExtension]) -> None:

@@ -38,10 +38,16 @@ def test_cmake(build, example, python_with, no_system_nvcc):
 
 
 @needs("cmake")
-def test_cmake_with_a_kernel(example):
+@pytest.mark.parametrize("by_the_project", [True, False])
+def test_cmake_with_a_kernel(example, by_the_project):
     build, project = CUDA_BUILD, example("cmake")
-    options = ("-DWITH_KERNEL=ON", "-DCMAKE_CUDA_ARCHITECTURES=86")
-    provision("exec", *selecting(build), "--nvcc", "--", "cmake", "-B", "build", *options, cwd=project)
+    configure = ("exec", *selecting(build), "--nvcc", "--", "cmake", "-B", "build", "-DWITH_KERNEL=ON")
+    if by_the_project:
+        provision(*configure, "-DCMAKE_CUDA_ARCHITECTURES=86", cwd=project)
+    else:  # As with upstream's file, which turns CUDA on itself.
+        lists = project / "CMakeLists.txt"
+        lists.write_text(lists.read_text().replace("enable_language(CUDA)", ""))
+        provision(*configure, cwd=project, env={"TORCH_CUDA_ARCH_LIST": "8.6+PTX"})
     run("cmake", "--build", "build", "--target", "scale", cwd=project)
     cuda_home = json_of("libtorch", *selecting(build), "--nvcc")["cuda_home"]
     assert f"{cuda_home}/bin/nvcc" in (project / "build/CMakeCache.txt").read_text()
