@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from provisioner.errors import ProvisionError, Unavailable
 from provisioner.plan import PROFILES, Plan, cuda_version
 from provisioner.report import Reporter
+from provisioner.resolve.host import host_platform
 from provisioner.resolve.known import from_cache, from_lock
 from provisioner.resolve.lockfile import read_lock
 from provisioner.resolve.want import Choice, Want
-from provisioner.settings.model import Settings
+from provisioner.settings.model import DEFAULT, Settings
 from provisioner.store.cache import Cache
 from provisioner.store.facts import Facts, read_facts
 
@@ -36,6 +37,8 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
     want, cache = Want(settings), Cache(settings.cache_dir)
     given = choice or from_lock(want, reporter)
     choice = given or from_cache(want, cache)
+    if choice is None and not cache.is_writable:
+        choice = choose(settings, reporter)  # It may hold this build under another request's name.
     if choice and (outcome := _cached(settings, cache, choice, reporter)):
         return outcome
 
@@ -43,9 +46,11 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
 
     with open_run(settings, reporter) as run, run.writer.lock(want.key, f"provisioning {want}"):
         # Whoever held the lock may have answered this same request.
-        choice = given or from_cache(want, cache) or run.resolver(want).resolve()
+        known = given or from_cache(want, cache)
+        choice = known or run.resolver(want).resolve()
         _check_before_download(settings, choice.plan)
-        choice = Choice(run.pin(choice.plan), choice.source, choice.reasons)
+        if not known or not choice.plan.torch.sha256:
+            choice = Choice(run.pin(choice.plan), choice.source, choice.reasons)
         was_cached = _cached(settings, cache, choice, reporter) is not None
         _make_trees(run, choice.plan, settings.profile, nvcc=settings.nvcc and choice.plan.is_cuda)
         if not given or choice.plan != given.plan:
@@ -67,7 +72,7 @@ def choose(settings: Settings, reporter: Reporter, *, dry_run: bool = False, pin
         run.reader.may_download = not dry_run
         choice = run.resolver(want).resolve()
         plan = run.pin(choice.plan, download=pinned)
-    if not dry_run and plan.torch.sha256 and not plan.unavailable:
+    if not dry_run and cache.is_writable and plan.torch.sha256 and not plan.unavailable:
         cache.remember(want.key, plan)
     return Choice(plan, choice.source, choice.reasons)
 
@@ -138,7 +143,8 @@ def _whole(cache: Cache, tree: Path, plan: Plan) -> Facts | None:
 def _check_before_download(settings: Settings, plan: Plan) -> None:
     from provisioner.resolve.libc import check_libc
 
-    if settings.platform is None:  # Naming the platform says that the prefix is for another machine.
+    # Naming the platform says that the prefix is for another machine.
+    if settings.origin("platform") == DEFAULT and plan.platform == host_platform():
         check_libc(plan)
     if settings.nvcc and plan.is_cuda and not plan.compiler:
         major = cuda_version(plan.flavour)[0]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -50,15 +50,6 @@ class Run:
     def resolver(self, want: Want) -> Resolver:
         return Resolver(want, self.catalog, self.reader)
 
-    @contextmanager
-    def stopping_on_error(self) -> Iterator[None]:
-        """For use inside a thread pool, whose exit would otherwise wait for whole downloads."""
-        try:
-            yield
-        except BaseException:
-            self.http.stop()
-            raise
-
     def open(self, artifact: Artifact, plan: Plan) -> File:
         return self.downloads.open(artifact, self.catalog.locate(artifact, plan))
 
@@ -78,16 +69,18 @@ class Run:
 
         if plan.torch.sha256 and plan.torch.size and all(artifact.sha256 for artifact in plan.artifacts):
             return plan
-        with ThreadPoolExecutor(4) as pool, self.stopping_on_error():
-            pins = dict(zip(plan.artifacts, pool.map(pinned, plan.artifacts), strict=True))
-        return plan.with_artifacts(pins)
+        pins = self.http.in_parallel(pinned, plan.artifacts)
+        return plan.with_artifacts(dict(zip(plan.artifacts, pins, strict=True)))
 
 
 @contextmanager
 def open_run(settings: Settings, reporter: Reporter, *, planning: bool = False) -> Iterator[Run]:
     """A run that is only `planning` leaves whole downloads for the one that will unpack them."""
-    writer = Writer(Cache(settings.cache_dir), reporter)
+    cache = Cache(settings.cache_dir)
     with ExitStack() as stack:
+        if planning and not cache.is_writable:
+            cache = Cache(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="provision-"))))
+        writer = Writer(cache, reporter)
         # Without locks, two runs could not share a .part file.
         folder = writer.cache.downloads if writer.has_locks else stack.enter_context(writer.scratch())
         run = Run(settings, reporter, writer, folder)

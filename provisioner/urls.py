@@ -19,9 +19,16 @@ def file_name(url: str) -> str:
     return unquote(urlsplit(url).path).rpartition("/")[2]
 
 
+def without_login(url: str) -> str:
+    return re.sub(r"^(\w+://)[^/?#]*@", r"\1", url)
+
+
 def shown(url: str) -> str:
     """The address without the parts that can hold a secret: user, password and query."""
     if is_local(url):
         return str(local_path(url))
-    # A password that was not percent-encoded may hold a slash, so cut at the last @.
-    return re.split(r"[?#]", re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL))[0]
+    address = without_login(url)
+    if not re.match(r"\w+://([^/?#:]+|\[[\w:.]+\])(:\d+)?([/?#]|$)", address):
+        # A password that was not percent-encoded may hold a slash, so cut at the last @.
+        address = re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL)
+    return re.split(r"[?#]", address)[0]

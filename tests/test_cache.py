@@ -169,6 +169,8 @@ def test_a_read_only_cache_serves_its_prefixes_and_hooks(prefixes, cache):
         str(prefixes[1])
         in run(*read_only, "exec", "--torch", "2.9.1+cu128", "pkg-config", "--libs", "libtorch").stdout
     )
+    assert run(*read_only, "libtorch", "2.9+cu128").stdout == f"{prefixes[1]}\n"
+    run(*read_only, "list")
     run(*read_only, "cache", "verify")
     run(*read_only, "cache", "warm", "2.9.1+cu128")
     assert "another --cache-dir" in run(*read_only, "libtorch", "2.9.1+cpu", status=1).stderr

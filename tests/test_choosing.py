@@ -105,7 +105,14 @@ def test_a_dry_run_shows_plan_size_and_reasons_and_reads_little(upstream, cache)
     upstream.publish_build(padding=3_000_000)
     have_gpus("570.86.10", "8.6")
     plan = cli("libtorch", "--dry-run").stdout
-    assert "nvidia_cudnn_cu12" in plan and "up to 3.0 MB" in plan and "cu130 needs driver 580" in plan
+    size = sum(
+        len(data) for path, data in upstream.files.items() if "nvcc" not in path and "cccl" not in path
+    )
+    assert (
+        "nvidia_cudnn_cu12" in plan
+        and f"up to {size / 1e6:.1f} MB" in plan
+        and "cu130 needs driver 580" in plan
+    )
     assert upstream.bytes_sent("/") < 200_000
     assert [path for path in cache.rglob("*") if path.is_file()] == []
 

@@ -157,3 +157,13 @@ def test_a_short_soak():
         "0 wrong prefixes, 0 hangs, 0 tracebacks"
         in run(sys.executable, REPOSITORY / "tests/soak.py", "--runs", "4").stdout
     )
+
+
+def test_ctrl_c_ends_a_run_at_once_while_a_page_stalls(torch, upstream):
+    upstream.fault = lambda exchange: (
+        "/simple/nvidia" in exchange.path and vars(exchange).update(cut=1, stall=120)
+    )
+    process = start("libtorch", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    wait_until(lambda: upstream.requests_for("/simple/nvidia"))
+    process.send_signal(signal.SIGINT)
+    assert process.wait(timeout=10) == 130

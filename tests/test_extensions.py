@@ -442,3 +442,8 @@ assert seen.decode().strip() == str(torch.__version__) and "cu" in torch.__versi
     hook("build_sdist", "dist", backend="provisioner.backend", env={"LIBTORCH_CUDA_VERSION": None})
     assert upstream.log == []
     build_wheel(backend="provisioner.backend", env={"LIBTORCH_CUDA_VERSION": None})
+
+
+def test_a_project_that_never_gets_to_import_torch_does_not_drop_cuda_silently():
+    make_project('from setuptools import setup\nsetup(name="package", packages=["package"])')
+    assert "builds no CUDA code" in build_wheel(backend="provisioner.backend", status=1)

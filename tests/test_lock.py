@@ -81,7 +81,7 @@ def test_a_request_outside_the_lock_warns_or_fails_under_locked(torch, upstream)
     Path("provision.toml").write_text('torch = "2.8"')
     before = LOCK.read_text()
     for command in (("libtorch",), ("lock",), ("cache", "warm"), ("cache", "key"), ("emit", "cflags")):
-        assert "has no torch 2.8" in error_of(*command, "--locked")
+        assert "has no torch 2.8" in cli(*command, "--locked", status=1).stderr
     assert LOCK.read_text() == before
     cli("lock")
     assert prefix_of("--locked").name.startswith("2.8.0")
@@ -231,3 +231,24 @@ def test_a_mirror_serves_an_empty_cache(upstream, serve, tmp_path, served):
     assert os.access(f"{json_of('libtorch', *place, '--nvcc')['cuda_home']}/bin/nvcc", os.X_OK)
     assert_runs(*place, cuda=True)
     assert upstream.log == []
+
+
+def test_pairs_of_version_and_flavour_stay_pairs(torch, upstream):
+    upstream.publish_build("2.7.1", "cu126")
+    cli("lock", "2.9.1+cu128", "2.7.1+cu126")
+    before = LOCK.read_text()
+    for options in (("--locked",), (), ("--upgrade",)):
+        cli("lock", *options)
+    assert LOCK.read_text() == before
+    rows = cli("cache", "warm", "2.8", "2.7.1", "--locked", status=1).stdout
+    assert "failed" in rows and "downloaded" in rows
+
+
+def test_a_zip_that_was_locked_is_not_downloaded_again_and_an_upgrade_sees_a_new_one(upstream):
+    first, second = (libtorch_zip("2.9.1", "cpu", padding=size) for size in (3_000_000, 3_000_001))
+    os.environ["PROVISION_ARCHIVE"] = f"{upstream.url}/libtorch.zip"
+    for file in (first, second):
+        upstream.files["/libtorch.zip"] = file.data
+        cli("lock", "--upgrade")
+        assert file.sha256 in LOCK.read_text()
+    assert json_of("libtorch")["downloaded_bytes"] == 0

@@ -141,6 +141,7 @@ def test_retry_after_is_honoured(torch, upstream, status, wait):
         ),
         (lambda exchange: exchange.answer(302, location=exchange.path), "redirects more than"),
         (lambda exchange: exchange.answer(302, location="file:///etc/passwd"), "not https"),
+        (lambda exchange: exchange.answer(200, b"", content_type="text/html"), "lists no files"),
         (cut_at(10), "cannot be read"),
         (lambda exchange: exchange.answer(200, b" " * (limits.PAGE_BYTES + 1)), "limit of 16.0 MB"),
         (
@@ -373,3 +374,30 @@ def test_spans_subtract_as_sets_do(wanted, present):
 
     holes = subtract(wanted, present)
     assert as_set(holes) == as_set(wanted) - as_set(present) and holes == merged(holes)
+
+
+def test_archives_that_differ_only_in_the_query_are_different_and_it_is_never_shown(upstream):
+    for version in ("2.9.1", "2.8.0"):
+        upstream.files["/get"] = libtorch_zip(version, "cpu").data
+        assert prefix_of("--archive", f"{upstream.url}/get?id={version}").name.startswith(version)
+    error = error_of("libtorch", "--archive", f"{upstream.url}/x.zip?user=me@example.test&token=s3cr")
+    assert f"{upstream.url}/x.zip" in error and "s3cr" not in error
+
+
+def test_what_a_failed_run_left_of_a_zip_that_was_since_replaced_is_dropped(upstream):
+    options = ("libtorch", "--archive", f"{upstream.url}/libtorch.zip")
+    upstream.files["/libtorch.zip"] = libtorch_zip("2.9.1", "cpu", padding=3_000_000).data
+    upstream.fault = lambda exchange: is_bulk(exchange) and exchange.answer(403)
+    error_of(*options)
+    upstream.files["/libtorch.zip"], upstream.fault = (
+        libtorch_zip("2.8.0", "cpu", padding=3_000_000).data,
+        None,
+    )
+    assert json_of(*options)["version"] == "2.8.0"
+
+
+def test_two_logins_on_one_host_each_go_to_their_own_index(torch, upstream):
+    indexes = {"PIP_INDEX_URL": upstream.index.replace("//", "//me:s3cr%2Ft@"), "PROVISION_INDEX_URL": ""}
+    assert_correct(env=indexes | {"PIP_EXTRA_INDEX_URL": upstream.url.replace("//", "//other:x@") + "/team"})
+    logins = {exchange.path: exchange.asked["authorization"] for exchange in upstream.log}
+    assert logins["/simple/torch/"] == LOGIN != logins["/team/torch/"]

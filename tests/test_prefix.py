@@ -180,7 +180,9 @@ def test_the_build_profile_has_headers_the_real_cudart_and_stubs(upstream):
     assert "--profile full" in error_of("emit", "ldflags", *CU128, "--profile", "build")
 
 
-def test_a_full_prefix_gives_the_build_profile_offline(upstream):
+@pytest.mark.parametrize("digests", [True, False])
+def test_a_full_prefix_gives_the_build_profile_offline(upstream, digests):
+    upstream.digests = digests
     upstream.publish_build()
     prefix_of(*CU128)
     assert (prefix_of(*CU128, "--profile", "build", "--offline") / "include/cuda_runtime.h").exists()
@@ -225,6 +227,9 @@ def test_a_zip_with_hashed_bundled_libraries_fetches_none_again(upstream):
     assert os.readlink(lib / "libnvrtc-builtins.so.12.6") == "libnvrtc-builtins.so"
     assert not (lib / "libkineto.a").exists() and (lib.parent / "include/cublas.h").exists()
     assert_runs("--archive", archive, cuda=True)
+    assert (
+        prefix_of("--archive", archive, "--profile", "build", "--offline") / "lib/libcudart.so.12"
+    ).exists()
 
 
 @pytest.mark.parametrize(

@@ -118,9 +118,13 @@ class _PrefixMaker:
 
     def _gather_headers(self) -> None:
         plan = self._plan
-        archives = (plan.torch, *plan.wheels) if plan.is_cuda else (plan.torch,)
+        torch, selection = self._order(plan.torch, _BUILD if plan.is_cuda else _CPU_BUILD), _BUILD
+        if not plan.torch.is_wheel and "cudart" in (
+            libraries.stem(path[4:]) for path in torch.result().contents.files
+        ):
+            selection = _HEADERS  # The zip has libcudart, so a full prefix never took the wheel's.
         for delivery in collect(
-            self._order(archive, _BUILD if plan.is_cuda else _CPU_BUILD) for archive in archives
+            [torch, *(self._order(wheel, selection) for wheel in plan.wheels if plan.is_cuda)]
         ):
             self._walk.add(delivery)
         if plan.is_cuda:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from provisioner.backend.requirements import SITE, without_torch
-from provisioner.extension.process import MAKING_SDIST
+from provisioner.extension.process import MAKING_SDIST, STAND_IN
 
 __all__ = [
     "build_editable",
@@ -30,6 +30,7 @@ def _hook(name: str) -> Callable[..., Any]:
         sys.path.insert(0, str(SITE))
         # For the programs that setup.py starts: CMake projects ask `python -c "import torch"` for paths.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(SITE), os.environ.get("PYTHONPATH"))))
+        os.environ[STAND_IN] = "1"
         os.environ[MAKING_SDIST] = "1" if name.endswith("sdist") else ""
         result = getattr(backend, name)(*args, **kwargs)
         return without_torch(result) if name.startswith("get_requires") else result

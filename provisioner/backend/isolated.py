@@ -15,7 +15,7 @@ import provisioner
 from provisioner.about import VERSION
 from provisioner.backend.requirements import SITE, without_torch
 from provisioner.errors import ProvisionError, UsageError
-from provisioner.extension.process import TARGET_SITES
+from provisioner.extension.process import STAND_IN, TARGET_SITES
 from provisioner.extension.service import SERVICE_PYTHON
 from provisioner.extension.wheels import refuse_stubs
 from provisioner.report import Reporter
@@ -50,6 +50,7 @@ class BuildEnvironment:
             "PATH": os.pathsep.join((str(root / "bin"), os.environ.get("PATH", os.defpath))),
             "DIST_EXTRA_CONFIG": str(scratch / "build.cfg"),
             SERVICE_PYTHON: sys.executable,
+            STAND_IN: "1",
             TARGET_SITES: sites,
         }
 

@@ -99,7 +99,7 @@ def install() -> None:
     has_openmp = sys.platform != "darwin"
     parallel_info = f"ATen parallel backend: {'OpenMP' if has_openmp else 'native thread pool'}\n"
 
-    _add("torch", __version__=version, _is_stand_in=True, compiled_with_cxx11_abi=_cxx11_abi)
+    _add("torch", __version__=version, compiled_with_cxx11_abi=_cxx11_abi)
     vars(sys.modules["torch"]).update(__path__=[str(prefix)], __file__=str(prefix / "__init__.py"))
     _add("torch.version", __version__=str(version), cuda=cuda, hip=None, rocm=None, xpu=None, debug=False)
     _add("torch.torch_version", TorchVersion=TorchVersion, __version__=version)

@@ -59,7 +59,7 @@ def warm_command(versions: tuple[str, ...], as_json: bool, **given: Any) -> None
     rows: list[tuple[str, str, str]] = []
     results: list[dict[str, Any]] = []
     with terminal() as reporter:
-        entries = list(matrix.entries({**given, "torch": (*versions, *given["torch"])}, reporter))
+        entries = list(matrix.entries({**given, "torch": (*versions, *given["torch"])}))
         # A full CUDA prefix can give the others most of their files, so those come first.
         for entry in sorted(
             entries, key=lambda entry: (entry.settings.profile != "full", not entry.may_be_cuda)

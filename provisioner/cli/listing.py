@@ -12,6 +12,7 @@ from provisioner.plan import PROFILES, release_numbers
 from provisioner.resolve.want import Want
 from provisioner.settings import values
 from provisioner.settings.model import FLAG, load_settings
+from provisioner.store.cache import Cache
 
 
 @click.command("list")
@@ -32,15 +33,15 @@ def list_command(version: str | None, as_json: bool, **given: Any) -> None:
     # A project's own choice must not hide what else there is.
     specifier = settings.torch if settings.origin("torch") == FLAG else ""
     flavour = settings.flavour if settings.origin("flavour") == FLAG else "auto"
-    want = Want(settings)
+    want, cache = Want(settings), Cache(settings.cache_dir)
     with terminal() as reporter, open_run(settings, reporter, planning=True) as run:
         survey = run.resolver(want).survey()
         offered = survey.builds([release for release in survey.versions if values.allows(specifier, release)])
     cached: dict[tuple[str, str], set[str]] = {}
-    for plan in run.cache.plans():
+    for plan in cache.plans():
         if plan.platform == want.platform and values.allows(specifier, plan.version):
             offered.setdefault(plan.version, {}).setdefault(plan.flavour, "the cache")
-            profiles = {profile for profile in PROFILES if run.cache.whole(run.cache.prefix(plan, profile))}
+            profiles = {profile for profile in PROFILES if cache.whole(cache.prefix(plan, profile))}
             cached.setdefault((plan.version, plan.flavour), set()).update(profiles)
     builds = [
         {

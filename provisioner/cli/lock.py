@@ -10,11 +10,12 @@ from provisioner.cli.options import SELECTION, settings_options
 from provisioner.cli.terminal import output, terminal
 from provisioner.settings.model import load_settings
 from provisioner.store.cache import replace_text
+from provisioner.team.matrix import AXES
 
 
 @click.command("lock")
 @click.argument("versions", metavar="[VERSION]...", nargs=-1)
-@settings_options(SELECTION, repeated=("torch", "flavour", "platform", "profile"))
+@settings_options(SELECTION, repeated=AXES)
 @click.option("--upgrade", is_flag=True, help="Choose every build again, and accept the files now on offer.")
 @click.option("--dry-run", is_flag=True, help="Print the lock, and do not write it.")
 def lock_command(versions: tuple[str, ...], dry_run: bool, **given: Any) -> None:

@@ -11,7 +11,7 @@ import click
 from provisioner.errors import UsageError
 from provisioner.plan import PLATFORMS, PROFILES
 from provisioner.settings import values
-from provisioner.settings.model import OPTIONS
+from provisioner.settings.model import OPTIONS, RUNTIMES, SOURCE_KINDS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,8 +21,8 @@ _COMPLETIONS = {
     "flavour": ("auto", "cpu", *values.KNOWN_FLAVOURS),
     "profile": PROFILES,
     "platform": PLATFORMS,
-    "source": ("auto", "index", "pytorch", "zip"),
-    "runtime": ("torch", "cache"),
+    "source": SOURCE_KINDS,
+    "runtime": RUNTIMES,
 }
 
 

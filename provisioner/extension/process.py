@@ -21,6 +21,8 @@ from provisioner.store.cache import in_use
 
 # Set by our backend while it makes an sdist, which must make no request.
 MAKING_SDIST = "_PROVISION_MAKING_SDIST"
+# Set wherever `import torch` would give our stand-in, whether or not setup.py gets that far.
+STAND_IN = "_PROVISION_STAND_IN"
 # Set by `provision wheel`: where the environment that it builds for keeps its packages.
 TARGET_SITES = "_PROVISION_TARGET_SITES"
 

@@ -24,11 +24,6 @@ def from_lock(want: Want, reporter: Reporter) -> Choice | None:
         if want.settings.upgrade:
             reporter.warn(f"{LOCK_NAME} decides, not --upgrade. `provision lock --upgrade` moves it.")
         return Choice(plan, LOCK_NAME)
-    outside_lock(want, lock, reporter)
-    return None
-
-
-def outside_lock(want: Want, lock: Lock, reporter: Reporter) -> None:
     settings = want.settings
     source = "--archive" if settings.archive else f"--source {settings.source}"
     asked = f"{want}" if source == "--source auto" else f"{want} from {source}"
@@ -36,6 +31,7 @@ def outside_lock(want: Want, lock: Lock, reporter: Reporter) -> None:
     if settings.locked:
         raise ProvisionError(problem, "Run `provision lock` with these settings, or drop --locked.")
     reporter.warn(f"{problem} Going on without it.")
+    return None
 
 
 def from_cache(want: Want, cache: Cache) -> Choice | None:

@@ -18,21 +18,21 @@ _REWRITE = "Restore it from version control, or delete it and run `provision loc
 
 @dataclass(frozen=True)
 class Lock:
-    # What was asked for, by setting ("torch", "flavour", "platform"), so that --upgrade can ask again.
-    requested: dict[str, list[str]]
-    plans: tuple[Plan, ...]
+    # Each build, with the versions that were asked for it, so that --upgrade can ask again.
+    requests: dict[Plan, set[str]]
+
+    @property
+    def plans(self) -> list[Plan]:
+        return sorted(
+            self.requests, key=lambda plan: (release_numbers(plan.version), str(plan), plan.torch.filename)
+        )
 
     def to_text(self) -> str:
         import tomli_w
 
-        plans = sorted(set(self.plans), key=lambda plan: (release_numbers(plan.version), str(plan)))
-        sections = [
-            tomli_w.dumps({"format": FORMAT}),
-            tomli_w.dumps(
-                {"request": {name: sorted(asked) for name, asked in sorted(self.requested.items())}}
-            ),
-            *(f"[[build]]\n{tomli_w.dumps(_build_table(plan))}" for plan in plans),
-        ]
+        plans = self.plans
+        sections = [tomli_w.dumps({"format": FORMAT})]
+        sections += [f"[[build]]\n{tomli_w.dumps(_build_table(plan, self.requests[plan]))}" for plan in plans]
         files = {artifact.filename: artifact for plan in plans for artifact in plan.artifacts}
         sections += [f"[[file]]\n{tomli_w.dumps(_file_table(files[name]))}" for name in sorted(files)]
         return _HEADER + "\n".join(sections)
@@ -57,12 +57,9 @@ def read_lock(path: Path) -> Lock | None:
         files = {table["filename"]: _artifact(table) for table in document["file"]}
         if len(files) != len(document["file"]):
             raise ValueError("it lists a file twice")
-        parsers = {"torch": values.version, "flavour": values.flavour, "platform": values.platform}
-        requested = {
-            name: [text and parse(text) for text in document["request"][name]]
-            for name, parse in parsers.items()
-        }
-        return Lock(requested, tuple(_plan(table, files) for table in document["build"]))
+        return Lock(
+            {_plan(table, files): set(map(values.version, table["requested"])) for table in document["build"]}
+        )
     except (KeyError, ValueError, TypeError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ProvisionError(f"{path} is damaged: {problem}.", _REWRITE) from None
@@ -74,11 +71,12 @@ def required_lock(path: Path, purpose: str) -> Lock:
     raise ProvisionError(f"{purpose} needs {path}, which does not exist.", "Run `provision lock`.")
 
 
-def _build_table(plan: Plan) -> dict[str, object]:
+def _build_table(plan: Plan, requested: set[str]) -> dict[str, object]:
     table = {
         "version": plan.version,
         "flavour": plan.flavour,
         "platform": plan.platform,
+        "requested": sorted(specifier or "latest" for specifier in requested),
         "cut-from": plan.cut_from,
         "libtorch": plan.torch.filename,
         "wheels": [wheel.filename for wheel in plan.wheels],

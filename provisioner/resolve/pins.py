@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,8 +92,7 @@ class PinResolver:
 
     def companions(self, requirements: Iterable[Requirement], *, for_compiling: bool) -> Companions:
         pins, unavailable = self._pins(applicable(requirements, self._platform), for_compiling)
-        with ThreadPoolExecutor(8) as pool:
-            offers = dict(zip(pins, pool.map(self._offer, pins.values()), strict=True))
+        offers = dict(zip(pins, self._catalog.in_parallel(self._offer, pins.values()), strict=True))
         unavailable += [
             str(pins[name]) for name, offer in offers.items() if not offer and pins[name].by_torch
         ]

@@ -48,7 +48,7 @@ class Resolver:
 
     def survey(self) -> Survey:
         self._may_guess = True
-        return Survey(self._want, self._chooser)
+        return Survey(self._want, self._chooser, self._catalog)
 
     def found(self) -> list[Offer]:
         return self._catalog.found("torch")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-
 from packaging.version import Version
 
 from provisioner.errors import ProvisionError, Unavailable
@@ -12,11 +10,12 @@ from provisioner.resolve import releases
 from provisioner.resolve.choose import Chooser
 from provisioner.resolve.want import Want, no_usable_flavour
 from provisioner.settings import values
+from provisioner.sources.catalog import Catalog
 
 
 class Survey:
-    def __init__(self, want: Want, chooser: Chooser) -> None:
-        self._want, self._chooser = want, chooser
+    def __init__(self, want: Want, chooser: Chooser, catalog: Catalog) -> None:
+        self._want, self._chooser, self._catalog = want, chooser, catalog
         self._wheels = chooser.index_wheels()
         flavours = ["cpu", *(values.KNOWN_FLAVOURS if want.platform.startswith("linux") else ())]
         for flavour in dict.fromkeys([*flavours, want.settings.flavour.replace("auto", "cpu")]):
@@ -26,8 +25,7 @@ class Survey:
 
     def builds(self, versions: list[str]) -> dict[str, dict[str, str]]:
         """For each version, its flavours and where each comes from."""
-        with ThreadPoolExecutor(8) as pool:
-            return dict(zip(versions, pool.map(self._builds_of, versions), strict=True))
+        return dict(zip(versions, self._catalog.in_parallel(self._builds_of, versions), strict=True))
 
     def _builds_of(self, version: str) -> dict[str, str]:
         builds: dict[str, str] = {}

@@ -13,7 +13,7 @@ from provisioner.resolve.host import Graphics, host_graphics, host_platform
 from provisioner.resolve.releases import why_unusable
 from provisioner.settings import values
 from provisioner.settings.model import Settings
-from provisioner.urls import file_name, is_local, local_path, shown
+from provisioner.urls import file_name, is_local, local_path, without_login
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,11 @@ class Choice:
 
 
 class Want:
-    def __init__(self, settings: Settings, graphics: Graphics | None = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.specifier = settings.torch
         self.platform = settings.platform or host_platform()
         self.cuda_required = (settings.cuda_required or settings.nvcc) and self.platform.startswith("linux")
-        if graphics:
-            self.graphics = graphics
 
     def __str__(self) -> str:
         version = self.specifier.removeprefix("==").removesuffix(".*")
@@ -56,13 +54,11 @@ class Want:
         settings = self.settings
         places = (settings.archive, settings.index_url, settings.pytorch_url, *(settings.find_links or ()))
         parts: list[object] = [self.specifier, settings.flavour if settings.archive else self.flavour]
-        parts += [self.platform, settings.source, [place and shown(place) for place in places]]
+        parts += [self.platform, settings.source, [place and without_login(place) for place in places]]
         if settings.archive and is_local(settings.archive) and local_path(settings.archive).exists():
             status = local_path(settings.archive).stat()
             parts += [status.st_size, status.st_mtime_ns]
-        elif settings.archive:
-            parts.append(settings.archive.partition("#")[2])
-        elif self.flavour == "auto" and self.graphics.gpus:
+        elif not settings.archive and self.flavour == "auto" and self.graphics.gpus:
             parts += [self.graphics.driver, sorted({gpu.capability for gpu in self.graphics.gpus})]
         return short_hash(parts)
 

@@ -15,6 +15,8 @@ from provisioner.settings import values
 from provisioner.settings.toml import Unquoted, read_toml
 
 LOCK_NAME = "libtorch.lock"
+SOURCE_KINDS = ("auto", "index", "pytorch", "zip")
+RUNTIMES = ("torch", "cache")
 FLAG, DEFAULT = "command line", "default"
 
 
@@ -76,7 +78,7 @@ OPTIONS = {option.name: option for option in (
            "Add the CUDA compiler that matches the flavour."),
     Option("platform", "PROVISION_PLATFORM", values.platform, "PLATFORM",
            "linux-x86_64, linux-aarch64, macos-arm64 or macos-x86_64. Default: this host."),
-    Option("source", "PROVISION_SOURCE", values.one_of("auto", "index", "pytorch", "zip"), "SOURCE",
+    Option("source", "PROVISION_SOURCE", values.one_of(*SOURCE_KINDS), "SOURCE",
            "Where libtorch comes from: auto (default), index, pytorch (its wheels) or zip."),
     Option("archive", "PROVISION_ARCHIVE", values.location, "PATH|URL",
            "A libtorch zip or a torch wheel to use."),
@@ -96,7 +98,7 @@ OPTIONS = {option.name: option for option in (
            "Fail unless libtorch.lock has the build."),
     Option("timeout", "PROVISION_TIMEOUT", values.seconds, "SECONDS",
            "How long a connection may stall or crawl before it is retried. Default: 30."),
-    Option("runtime", "PROVISION_RUNTIME", values.one_of("torch", "cache"), "RUNTIME",
+    Option("runtime", "PROVISION_RUNTIME", values.one_of(*RUNTIMES), "RUNTIME",
            "What an extension runs against: torch (default), which is pip's, or cache."),
     Option("local_label", "PROVISION_LOCAL_LABEL", values.boolean, "",
            "Add a label such as +torch2.9cu128 to the wheel's version."),
@@ -155,7 +157,9 @@ def _parse_layer(
 
 def _parse(option: Option, raw: object, base: Path) -> object:
     if isinstance(raw, (list, tuple)) and option.parse is values.locations:
-        return tuple(values.location(str(item).strip(), base) for item in raw if str(item).strip())
+        return tuple(values.location(_text(item), base) for item in raw if _text(item))
+    if option.name == "torch" and isinstance(raw, float):
+        raise ValueError(f"the number {raw} is ambiguous, because 2.10 is the same number as 2.1. Pass text.")
     if isinstance(raw, (list, tuple, dict)):
         raise ValueError("it takes one value. For a matrix, repeat the flag of `provision lock`.")
     if option.name == "torch" and isinstance(raw, Unquoted) and (raw == "2.1" or raw[-2:] in ("10", "20")):
@@ -164,8 +168,12 @@ def _parse(option: Option, raw: object, base: Path) -> object:
             f'Write torch = "{raw}".'
         )
     if option.parse in (values.path, values.location, values.locations):
-        return option.parse(str(raw).strip(), base)
-    return option.parse(str(raw).strip())
+        return option.parse(_text(raw), base)
+    return option.parse(_text(raw))
+
+
+def _text(raw: object) -> str:
+    return (os.fspath(raw) if isinstance(raw, os.PathLike) else str(raw)).strip()
 
 
 def _find_project(start: Path) -> tuple[Path, Path | None, dict[str, object]]:

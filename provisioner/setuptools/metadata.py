@@ -5,8 +5,8 @@ setuptools calls `attach` for every project, through an entry point: build_ext r
 
 from __future__ import annotations
 
+import os
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from provisioner.extension import process, service
 from provisioner.extension.service import Target, reporter
 from provisioner.extension.wheels import refuse_stubs
 from provisioner.plan import release_numbers
-from provisioner.settings.model import DEFAULT
 from provisioner.setuptools.command import BuildExtension
 from provisioner.setuptools.extensions import CppExtension, stable_abi_of, wants_cuda
 
@@ -29,7 +28,7 @@ def attach(distribution: Any) -> None:
         # By now the command line and pyproject.toml have been read.
         ours = [module for module in distribution.ext_modules or () if isinstance(module, CppExtension)]
         with process.ending_setup_on_error():
-            if getattr(sys.modules.get("torch"), "_is_stand_in", False) and not process.is_only_describing():
+            if os.environ.get(process.STAND_IN) and not process.is_only_describing():
                 _require_cuda_code(distribution)
             if ours:
                 _use_our_command(distribution)
@@ -98,12 +97,14 @@ def _add_label(distribution: Any, target: Target, label: str, is_static: bool) -
 
 def _require_cuda_code(distribution: Any) -> None:
     """A setup.py written for torch may look for a GPU in its own way, and quietly leave CUDA out."""
+    if not process.has_cuda_sources():
+        return
     target, extensions = process.target(), distribution.ext_modules or ()
     # An extension with no sources is built by something else, such as CMake.
     if not target.is_cuda or any(wants_cuda(extension) or not extension.sources for extension in extensions):
         return
     problem = f"setup.py builds no CUDA code, although the flavour is {target.flavour}."
-    if process.has_cuda_sources() and target.settings.origin("flavour") != DEFAULT:
+    if target.settings.flavour != "auto" or target.settings.lock_path.exists():
         raise ProvisionError(
             problem, "Set the variable by which this project turns CUDA on, or ask for the cpu flavour."
         )

@@ -16,7 +16,7 @@ from provisioner.sources.offers import Link, Offer, wheel_offers
 from provisioner.sources.pages import default_index, digest_in, join, read_links
 from provisioner.sources.pytorch import PytorchSite, zip_name, zip_offer
 from provisioner.transfer.files import wrong_digest
-from provisioner.transfer.http import Http
+from provisioner.transfer.http import OFFLINE_STEP, Http
 from provisioner.urls import file_name, is_local, shown
 
 
@@ -33,6 +33,7 @@ class Catalog:
         self._settings, self._installers, self._http, self._reporter = settings, installers, http, reporter
         essential = settings.source in ("pytorch", "zip")
         self.site = PytorchSite(settings.pytorch_url, http, reporter, essential=essential)
+        self.in_parallel = http.in_parallel
         self._flat_links = Memo(self._read_flat)
         self._index_links = Memo(self._read_index)
         self._chosen: dict[str, str] = {}
@@ -76,7 +77,7 @@ class Catalog:
         if self._http.offline:
             raise Unavailable(
                 f"{artifact.filename} is not in the cache, and --offline allows no network.",
-                "Run once without --offline, or pass --find-links with a folder from `provision cache mirror`.",
+                OFFLINE_STEP,
             )
         raise Unavailable(
             f"{artifact.filename} is in no source that could be asked. {self.site.failure or ''}".rstrip(),
@@ -97,11 +98,11 @@ class Catalog:
                 Link(artifact.filename, self.site.zip_url(artifact.filename, plan.flavour))
             )
         elif artifact.is_wheel:
-            if artifact.origin != "pytorch" or not site_allowed:
-                yield from self.index_links(artifact.name)
-            if site_allowed:
-                yield from (offer.link for offer in self.site.wheels(plan.cut_from or plan.flavour))
-                yield from self.index_links(artifact.name)
+            for on_site in (True, False) if artifact.origin == "pytorch" else (False, True):
+                if not on_site:
+                    yield from self.index_links(artifact.name)
+                elif site_allowed:
+                    yield from (offer.link for offer in self.site.wheels(plan.cut_from or plan.flavour))
 
     def _reachable(self, link: Link) -> Iterator[Link]:
         if is_local(link.url) or not self._http.offline:

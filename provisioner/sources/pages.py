@@ -100,7 +100,7 @@ def _is_empty_listing(html: bytes) -> bool:
     if re.search(rb"(?i)<(form|input|script)", html):
         return False
     is_listing = re.search(rb"(?i)links for|pypi:repository-version|index of|directory listing", html)
-    return bool(is_listing) or not re.sub(rb"<[^<>]*>", b"", html).strip()
+    return bool(is_listing) or (b"</html>" in html and not re.sub(rb"<[^<>]*>", b"", html).strip())
 
 
 def _not_an_index(page: Document, reason: str) -> NetworkError:

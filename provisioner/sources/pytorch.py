@@ -74,9 +74,7 @@ class PytorchSite:
         def attempt() -> int | None:
             with self._http.request(url, {"Range": "bytes=0-0"}, patient=self.essential) as reply:
                 reply.require_archive()
-                header = "content-range" if reply.status == 206 else "content-length"
-                size = reply.headers.get(header, "").rpartition("/")[2]
-                return int(size) if size.isdigit() else None
+                return reply.file_size
 
         return self._http.retrying(url, attempt, patient=self.essential)
 

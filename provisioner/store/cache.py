@@ -29,6 +29,10 @@ class Cache:
         self.locks = self.root / "locks"
         self.used = self.root / "used"
 
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.locks, os.W_OK) or not self.locks.exists()
+
     def prefix(self, plan: Plan, profile: str) -> Path:
         return self.prefixes / plan.prefix_name(profile)
 

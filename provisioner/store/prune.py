@@ -101,8 +101,8 @@ def _foreign_file_in(tree: Path) -> str | None:
     if manifest is None:
         return "it has no manifest to tell our files from others; try `provision cache verify --repair`"
     ours = {MANIFEST, *(path for contents in manifest.values() for path in contents.paths)}
-    for folder, _, names in os.walk(tree):
-        for name in names:
+    for folder, subfolders, names in os.walk(tree):
+        for name in (*names, *(name for name in subfolders if os.path.islink(f"{folder}/{name}"))):
             if (path := os.path.relpath(f"{folder}/{name}", tree)) not in ours:
                 return f"it holds {path}, which we did not put there"
     return None
@@ -110,8 +110,8 @@ def _foreign_file_in(tree: Path) -> str | None:
 
 def _remove(writer: Writer, path: Path) -> None:
     if path.is_dir():
-        with writer.scratch() as scratch:
-            path.rename(scratch / "removed")  # Gone at once, so that no reader sees a part of it.
+        # Gone at once, so that no reader sees a part of it; and with no new folder, as the disk may be full.
+        shutil.rmtree(path.rename(writer.cache.staging / os.urandom(8).hex()), ignore_errors=True)
     else:
         path.with_suffix(".journal").unlink(missing_ok=True)
         path.unlink()

@@ -110,7 +110,10 @@ def _mend(fresh: Path, target: Path) -> None:
     ]
     for path in sorted([*damaged, MANIFEST], key=lambda path: path in (FACTS, ".ok")):
         (target / path).parent.mkdir(parents=True, exist_ok=True)
-        os.replace(fresh / path, target / path)
+        try:
+            os.replace(fresh / path, target / path)
+        except IsADirectoryError:
+            raise ProvisionError(f"{target / path} is a folder, not a file.", "Move it away.") from None
     for folder in {(target / path).parent for path in [*damaged, MANIFEST]}:
         _flush(folder)
 

@@ -3,82 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
-from provisioner.errors import IntegrityError, ProvisionError
+from provisioner.errors import IntegrityError, ProvisionError, UsageError
 from provisioner.plan import Artifact, Plan
 from provisioner.report import Reporter
-from provisioner.resolve.lockfile import Lock, read_lock, required_lock
+from provisioner.resolve.known import project_lock
+from provisioner.resolve.lockfile import Lock
 from provisioner.resolve.want import Want
 from provisioner.run import Run, open_run
-from provisioner.settings.model import DEFAULT, FLAG, Settings
-from provisioner.team.matrix import combinations, possible, warn_if_auto_gave_cpu
+from provisioner.settings.model import FLAG, Settings
+from provisioner.team.matrix import BUILD_AXES, combinations, possible, warn_if_auto_gave_cpu
 from provisioner.transfer.archive import Archive, check_every_member, use_archive
-
-_AXES = ("torch", "flavour", "platform")
 
 
 def make_lock(given: Mapping[str, Any], reporter: Reporter) -> Lock:
     """A build that the present lock has stays as it is, unless `upgrade` is given."""
     asked = combinations(given)
-    old = read_lock(asked[0].lock_path)
-    matrix = _matrix(asked, old)
-    kept = {_key(each): _kept(old, each) for each in matrix}
-    if asked[0].locked:
-        return _unchanged(matrix, kept)
-
-    plans = list(filter(None, kept.values()))
-    if pending := [each for each in matrix if not kept[_key(each)]]:
-        with open_run(asked[0], reporter, planning=True) as run:
-            pins = {file.filename: file for plan in plans for file in plan.artifacts}
+    first = asked[0]
+    if first.locked and first.upgrade:
+        raise UsageError(
+            "--locked forbids what --upgrade asks for.", "Drop one of them, or pass --no-locked."
+        )
+    old = project_lock(first)
+    requests: dict[Plan, set[str]] = {}
+    pending = []
+    for settings in _carried_over(asked, old) if old else asked:
+        if plan := Want(settings).best_of(old.plans) if old and not first.upgrade else None:
+            requests.setdefault(plan, set()).add(settings.torch)
+        else:
+            pending.append(settings)
+    if pending and first.locked:
+        lacking = " and no ".join(str(Want(settings)) for settings in pending)
+        raise ProvisionError(f"{first.lock_path} has no {lacking}.", "Run `provision lock` without --locked.")
+    if pending:
+        with open_run(first, reporter, planning=True) as run:
+            pins = {file.filename: file for plan in requests for file in plan.artifacts}
             for settings in pending:
                 plan = run.resolver(Want(settings)).resolve().plan
                 warn_if_auto_gave_cpu(settings, plan, reporter)
                 if plan.unavailable:
                     reporter.warn(f"no source has {', '.join(plan.unavailable)}, which torch {plan} pins.")
-                plans.append(_pinned(run, plan, pins))
-    requested = {
-        "torch": {settings.torch for settings in matrix},
-        "flavour": {plan.flavour for plan in plans},
-        "platform": {plan.platform for plan in plans},
-    }
-    return Lock({axis: sorted(values) for axis, values in requested.items()}, tuple(dict.fromkeys(plans)))
+                requests.setdefault(_pinned(run, plan, pins), set()).add(settings.torch)
+    return Lock(requests)
 
 
-def _key(settings: Settings) -> tuple[str, str, str | None]:
-    return settings.torch, settings.flavour, settings.platform
-
-
-def _matrix(asked: list[Settings], old: Lock | None) -> list[Settings]:
-    """What no flag names stays as the lock was asked, while the settings are among that."""
-    first, carried = asked[0], {}
-    for axis in _AXES if old else ():
-        value, before = getattr(first, axis), old.requested[axis] if old else []
-        if first.origin(axis) == DEFAULT or (first.origin(axis) != FLAG and value in (*before, "auto")):
-            carried[axis] = before
-    matrix = [
-        replace(settings, **dict(zip(carried, values, strict=True)))  # type: ignore[arg-type]
-        for settings in asked
-        for values in product(*carried.values())
+def _carried_over(asked: list[Settings], old: Lock) -> list[Settings]:
+    """What no flag names stays as the lock was asked, as long as the settings name one of its requests."""
+    first = asked[0]
+    before: list[dict[str, Any]] = [
+        dict(zip(BUILD_AXES, (specifier, plan.flavour, plan.platform), strict=True))
+        for plan, specifiers in old.requests.items()
+        for specifier in sorted(specifiers)
     ]
-    return possible(list({_key(settings): settings for settings in matrix}.values()))
-
-
-def _kept(old: Lock | None, settings: Settings) -> Plan | None:
-    return Want(settings).best_of(old.plans) if old and not settings.upgrade else None
-
-
-def _unchanged(matrix: list[Settings], kept: Mapping[Any, Plan | None]) -> Lock:
-    path = matrix[0].lock_path
-    old = required_lock(path, "--locked")
-    if lacking := [str(Want(settings)) for settings in matrix if not kept[_key(settings)]]:
-        raise ProvisionError(
-            f"{path} has no {' and no '.join(lacking)}.", "Run `provision lock` without --locked."
-        )
-    return old
+    unflagged = [axis for axis in BUILD_AXES if first.origin(axis) != FLAG]
+    stated = {
+        axis: getattr(first, axis) for axis in unflagged if getattr(first, axis) not in ("", "auto", None)
+    }
+    is_among_them = any(stated.items() <= request.items() for request in before)
+    carried = [axis for axis in unflagged if is_among_them or axis not in stated]
+    matrix = (
+        replace(each, **{axis: request[axis] for axis in carried}) for each in asked for request in before
+    )
+    return (
+        possible(list({(each.torch, each.flavour, each.platform): each for each in matrix}.values())) or asked
+    )
 
 
 def _pinned(run: Run, plan: Plan, pins: dict[str, Artifact]) -> Plan:
@@ -102,7 +92,6 @@ def _pinned(run: Run, plan: Plan, pins: dict[str, Artifact]) -> Plan:
         sha256 = artifact.sha256 or file.complete(None, check_every_member)
         return replace(artifact, size=file.size(), sha256=sha256, record_sha256=record)
 
-    with ThreadPoolExecutor(8) as pool, run.stopping_on_error():
-        new = dict(zip(plan.artifacts, pool.map(pin, plan.artifacts), strict=True))
+    new = dict(zip(plan.artifacts, run.http.in_parallel(pin, plan.artifacts), strict=True))
     pins.update({artifact.filename: artifact for artifact in new.values()})
     return plan.with_artifacts(new)

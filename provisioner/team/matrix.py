@@ -11,12 +11,13 @@ from provisioner import flow
 from provisioner.errors import UsageError
 from provisioner.plan import Plan, short_hash
 from provisioner.report import Reporter
-from provisioner.resolve.known import outside_lock, project_lock
+from provisioner.resolve.known import project_lock
 from provisioner.resolve.lockfile import Lock
 from provisioner.resolve.want import Choice, Want
 from provisioner.settings.model import DEFAULT, LOCK_NAME, Settings, load_settings
 
-AXES = ("torch", "flavour", "platform", "profile")
+BUILD_AXES = ("torch", "flavour", "platform")
+AXES = (*BUILD_AXES, "profile")
 
 
 @dataclass(frozen=True)
@@ -35,32 +36,28 @@ def combinations(given: Mapping[str, Any]) -> list[Settings]:
     every = [
         load_settings({**given, **dict(zip(axes, values, strict=True))}) for values in product(*axes.values())
     ]
-    return possible(every)
+    kept = possible(every)
+    if {each.platform for each in kept} != {each.platform for each in every}:
+        raise UsageError("macOS has no CUDA builds.", "Add --flavour cpu.")
+    return kept
 
 
 def possible(every: list[Settings]) -> list[Settings]:
     """A matrix may cross CUDA flavours with macOS, where there are none."""
-    kept = [
-        each
-        for each in every
-        if each.flavour in ("auto", "cpu") or not (each.platform or "").startswith("macos")
-    ]
-    if not kept:
-        raise UsageError("macOS has no CUDA builds.", "Pass --flavour cpu.")
-    return kept
+    return [each for each in every if each.flavour in ("auto", "cpu") or "macos" not in (each.platform or "")]
 
 
-def entries(given: Mapping[str, Any], reporter: Reporter) -> Iterator[Entry]:
+def entries(given: Mapping[str, Any]) -> Iterator[Entry]:
     for settings in combinations(given):
         lock = project_lock(settings)
-        plans = _locked_plans(settings, lock, reporter) if lock else []
+        plans = _locked_plans(settings, lock) if lock else []
         for plan in plans:
             yield Entry(replace(settings, platform=plan.platform), Choice(plan, LOCK_NAME))
         if not plans:
             yield Entry(settings)
 
 
-def _locked_plans(settings: Settings, lock: Lock, reporter: Reporter) -> list[Plan]:
+def _locked_plans(settings: Settings, lock: Lock) -> list[Plan]:
     """Flags and variables narrow the lock. The project's file names one build of it, and so does not."""
 
     def fitting(settings: Settings) -> list[Plan]:
@@ -76,15 +73,14 @@ def _locked_plans(settings: Settings, lock: Lock, reporter: Reporter) -> list[Pl
             widened = replace(widened, **{axis: anything})  # type: ignore[arg-type]
     plans = fitting(widened)
     if not plans or (not fitting(settings) and not _is_narrowed(settings)):
-        outside_lock(Want(settings), lock, reporter)
-        return []
+        return []  # The ordinary flow then warns, or fails under --locked.
     if settings.flavour == "auto" and settings.origin("flavour") not in (DEFAULT, str(settings.file)):
         return list(filter(None, [Want(widened).best_of(plans)]))
     return plans
 
 
 def _is_narrowed(settings: Settings) -> bool:
-    return any(settings.origin(axis) not in (DEFAULT, str(settings.file)) for axis in AXES[:3])
+    return any(settings.origin(axis) not in (DEFAULT, str(settings.file)) for axis in BUILD_AXES)
 
 
 def warn_if_auto_gave_cpu(settings: Settings, plan: Plan, reporter: Reporter) -> None:
@@ -102,7 +98,7 @@ def warn_if_auto_gave_cpu(settings: Settings, plan: Plan, reporter: Reporter) ->
 def cache_key(given: Mapping[str, Any], reporter: Reporter) -> str:
     """A tree's name stands for its content, so the key is made of the names."""
     names = set()
-    for entry in entries(given, reporter):
+    for entry in entries(given):
         plan = (entry.choice or flow.choose(entry.settings, reporter, pinned=True)).plan
         if not entry.choice:
             warn_if_auto_gave_cpu(entry.settings, plan, reporter)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import html
-import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
@@ -34,8 +32,8 @@ def write_mirror(lock: Lock, folder: Path, settings: Settings, reporter: Reporte
     lacking = [artifact for artifact in files if not _is_there(folder / artifact.filename, artifact)]
     require_space(folder, sum(artifact.size or 0 for artifact in lacking), "The mirror")
     if lacking:
-        with open_run(settings, reporter) as run, ThreadPoolExecutor(8) as pool, run.stopping_on_error():
-            list(pool.map(lambda artifact: _copy(run, artifact, files[artifact], folder), lacking))
+        with open_run(settings, reporter) as run:
+            run.http.in_parallel(lambda artifact: _copy(run, artifact, files[artifact], folder), lacking)
 
     links = {line.partition("#")[0]: line for line in lines if line.startswith("<a ")}
     for file in files:
@@ -60,7 +58,7 @@ def _is_there(path: Path, artifact: Artifact) -> bool:
 def _copy(run: Run, artifact: Artifact, plan: Plan, folder: Path) -> None:
     file = run.open(artifact, plan)
     file.complete(artifact.sha256, check_every_member)
-    scratch = folder / f".{artifact.filename}.{os.getpid()}.tmp"
+    scratch = folder / f".{artifact.filename}.tmp"
     try:
         shutil.copyfile(file.path, scratch)
         scratch.replace(folder / artifact.filename)

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from provisioner import limits
 from provisioner.errors import IntegrityError, NetworkError
+from provisioner.plan import Artifact
 from provisioner.report import Reporter, human_size
 from provisioner.store import locks
 from provisioner.store.writer import require_space
 from provisioner.transfer.files import File, Keep, NoRanges, wrong_digest
 from provisioner.transfer.http import Http, Refused, Reply, Transient
-from provisioner.transfer.part import Part, Span, subtract
+from provisioner.transfer.part import Part, Span, part_name, subtract
 from provisioner.urls import shown
 
 SEGMENT_BYTES = 32 << 20
@@ -31,22 +32,23 @@ class _Changed(Exception):
 class RemoteFile(File):
     def __init__(
         self,
-        name: str,
+        artifact: Artifact,
         url: str,
-        size: int | None,
         path: Path,
         http: Http,
         pool: Executor,
         reporter: Reporter,
     ) -> None:
-        self.name, self.path = name, path
-        self._url, self._announced = url, size
+        self.name, self.path = artifact.filename, path
+        self._url, self._announced = url, artifact.size
         self._http, self._pool, self._reporter = http, pool, reporter
         self._part = Part(path)
         self.descriptor = self._part.descriptor
         self._ranges_work: bool | None = None
         self._joined = False  # from more than one response
         self._abandoned = False
+        # With no digest to tell, what an earlier run left may be of a file that was replaced since.
+        self._may_be_stale = artifact.sha256 is None
 
     def size(self) -> int:
         if self._part.size is None:
@@ -83,7 +85,9 @@ class RemoteFile(File):
             Keep.WHOLE_FILES: self._part.wanted_whole,
             Keep.EVERYTHING: True,
         }
-        self._part.close(delete=not (worth_keeping[keep] and self._part.spans))
+        # The next run will know the digest, and look under that.
+        name = part_name(self.name, self.sha256) if self.sha256 else self.path.name
+        self._part.close(keep_as=name if worth_keeping[keep] and self._part.spans else None)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -96,7 +100,16 @@ class RemoteFile(File):
 
         with locks.exclusive(self.path.with_suffix(".lock"), waiting):
             self._part.reload()
+            if self._may_be_stale and self._part.spans:
+                self._http.retrying(self._url, self._drop_if_replaced)
+            self._may_be_stale = False
             yield
+
+    def _drop_if_replaced(self) -> None:
+        with self._http.request(self._url, {"Range": "bytes=0-0"}) as reply:
+            reply.require_archive()
+            if (reply.file_size, _validator(reply)) != (self._part.size, self._part.validator):
+                self._part.start_over()
 
     def _is_sound(self, digest: str | None, expected: str | None, test: Callable[[File], None]) -> bool:
         if expected:

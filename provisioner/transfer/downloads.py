@@ -6,12 +6,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from provisioner.plan import Artifact, short_hash
+from provisioner.plan import Artifact
 from provisioner.report import Reporter
 from provisioner.transfer.download import RemoteFile
 from provisioner.transfer.files import File, Keep, LocalFile
 from provisioner.transfer.http import CONNECTIONS, Http
-from provisioner.urls import is_local, local_path, shown
+from provisioner.transfer.part import part_name
+from provisioner.urls import is_local, local_path, without_login
 
 
 class Downloads:
@@ -44,8 +45,7 @@ class Downloads:
         self._files.clear()
 
     def _remote(self, artifact: Artifact, url: str) -> RemoteFile:
-        path = self._path(artifact, url)
-        return RemoteFile(artifact.filename, url, artifact.size, path, self._http, self._pool, self._reporter)
+        return RemoteFile(artifact, url, self._path(artifact, url), self._http, self._pool, self._reporter)
 
     def _path(self, artifact: Artifact, url: str) -> Path:
-        return self._folder / f"{artifact.filename}-{short_hash(artifact.sha256 or shown(url))}.part"
+        return self._folder / part_name(artifact.filename, artifact.sha256 or without_login(url))

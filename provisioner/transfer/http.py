@@ -9,6 +9,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -36,7 +37,9 @@ _CONNECTION_ERRORS = (
     httpcore.ProxyError,
     socksio.SOCKSError,
 )
+S = TypeVar("S")
 T = TypeVar("T")
+OFFLINE_STEP = "Run once without --offline, or pass --find-links with a folder from `provision cache mirror`."
 
 
 class Transient(Exception):
@@ -62,6 +65,13 @@ class Reply:
     status: int
     headers: Mapping[str, str]
     body: Iterator[bytes]
+
+    @property
+    def file_size(self) -> int | None:
+        size = self.headers.get("content-range" if self.status == 206 else "content-length", "").rpartition(
+            "/"
+        )[2]
+        return int(size) if size.isdigit() else None
 
     def require_archive(self) -> None:
         if self.headers.get("content-type", "").startswith("text/html"):
@@ -97,7 +107,7 @@ class Http:
         self._transport = Transport(certificates)
         self._slots = threading.BoundedSemaphore(CONNECTIONS)
         self._guard = threading.Lock()
-        self._logins: dict[tuple[str, str, int], tuple[str, str]] = {}
+        self._logins: dict[tuple[tuple[str, str, int], str], tuple[str, str]] = {}  # by origin and path
         for url in logins:
             self._without_login(_parse(url))
 
@@ -111,6 +121,15 @@ class Http:
     def close(self) -> None:
         self._transport.close()
 
+    def in_parallel(self, work: Callable[[S], T], items: Iterable[S]) -> list[T]:
+        """An error or Ctrl-C stops the other requests, which the pool would otherwise wait for."""
+        with ThreadPoolExecutor(8) as pool:
+            try:
+                return list(pool.map(work, items))
+            except BaseException:
+                self.stop()
+                raise
+
     def check_running(self) -> None:
         if self.stopping.is_set():
             raise Cancelled
@@ -121,7 +140,7 @@ class Http:
         if self.offline:
             raise ProvisionError(
                 f"{shown(url)} is needed, and --offline allows no network.",
-                "Run once without --offline, or pass --find-links with a folder from `provision cache mirror`.",
+                OFFLINE_STEP,
             )
         with self._slots:
             try:
@@ -218,14 +237,19 @@ class Http:
 
     def _without_login(self, url: httpx.URL) -> httpx.URL:
         if url.userinfo:
-            self._logins.setdefault((url.scheme, url.host, port_of(url)), (url.username, url.password))
+            self._logins = {**self._logins, (_origin(url), url.path): (url.username, url.password)}
         return url.copy_with(userinfo=b"", fragment=None)
 
     def _login_for(self, url: httpx.URL) -> tuple[str, str] | None:
         # Not netrc's `default` entry: that would send a password to any host that we are sent to.
         user, _, password = self._netrc.get(url.host, ("", "", ""))
         from_netrc = (user, password or "") if user or password else None
-        login = self._logins.get((url.scheme, url.host, port_of(url)))
+        # One host may have a token for each project, so the login with the nearest path wins.
+        logins = {path: login for (origin, path), login in self._logins.items() if origin == _origin(url)}
+        nearest = max(
+            logins, key=lambda path: (len(os.path.commonpath([path, url.path])), -len(path)), default=""
+        )
+        login = logins.get(nearest)
         return from_netrc if login is None or login == (user, "") else login
 
     @cached_property
@@ -245,6 +269,10 @@ class Http:
             with self._guard:
                 self.received += len(piece)
             yield piece
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int]:
+    return url.scheme, url.host, port_of(url)
 
 
 def _parse(url: str) -> httpx.URL:

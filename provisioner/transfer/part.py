@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from provisioner.plan import short_hash
 from provisioner.store import locks
 
 Span = tuple[int, int]  # start, and the first byte after it
@@ -92,12 +93,21 @@ class Part:
         os.write(self._journal, b"[%d %d]\n" % span)
         self.spans.append(span)
 
-    def close(self, *, delete: bool) -> None:
-        if delete and locks.try_lock(self.descriptor):
+    def close(self, *, keep_as: str | None) -> None:
+        """Delete or rename it, unless another run has it open."""
+        if keep_as != self.path.name and locks.try_lock(self.descriptor):
+            kept = self.path.with_name(keep_as) if keep_as else None
+            if kept and not kept.exists():
+                journal_of(self.path).replace(journal_of(kept))
+                self.path.replace(kept)
             journal_of(self.path).unlink(missing_ok=True)
             self.path.unlink(missing_ok=True)
         os.close(self._journal)
         os.close(self.descriptor)
+
+
+def part_name(filename: str, digest_or_url: str) -> str:
+    return f"{filename}-{short_hash(digest_or_url)}.part"
 
 
 def journal_of(part: Path) -> Path:
