@@ -8,6 +8,7 @@ import pytest
 
 import provisioner
 from provisioner import limits
+from provisioner.assemble import backlog, supplier
 from support import archives
 from support.archives import libtorch_zip, nvidia_libraries, nvidia_wheel, nvidia_wheels, torch_wheel, wheel
 from support.builds import assert_runs, build_main, leftovers, snapshot, wait_until
@@ -24,6 +25,7 @@ from support.commands import (
     run_bare,
 )
 from support.elves import library, loaded_by_the_real_loader, write
+from support.server import is_bulk
 
 CU128 = ("--torch", "2.9.1", "--flavour", "cu128")
 
@@ -379,3 +381,24 @@ def test_the_python_api_is_silent_and_gives_working_flags(upstream, capfd):
         _ = headers.ldflags
     provisioner.provision(flavour="cpu", nvcc=True, report=lines.append)
     assert lines == ["warning: a cpu build has no nvcc."]
+
+
+def test_a_library_that_needs_libtorch_python_is_left_out(upstream):
+    upstream.publish_build(extra={"lib/libnovel.so": library("libnovel.so", ("libtorch_python.so",))})
+    assert not (prefix_of(*CU128) / "lib/libnovel.so").exists()
+
+
+def test_archives_take_turns_when_the_backlog_is_full(upstream, monkeypatch, cache):
+    monkeypatch.setattr(backlog, "BUDGET_BYTES", 1)
+    monkeypatch.setattr(supplier, "SEGMENT_BYTES", 500_000)
+    upstream.publish_build(padding=4_500_000, nvidia={"padding": 600_000})
+    upstream.style, waiting = "html", []
+
+    def count_archives_on_disk(exchange):
+        if is_bulk(exchange):
+            parts = cache.glob("provision-v1/downloads/nvidia*.part")
+            waiting.append(sum(part.stat().st_size > 500_000 for part in parts))
+
+    upstream.fault = count_archives_on_disk
+    assert_runs(*CU128, cuda=True)
+    assert len(waiting) > 5 and max(waiting) == 0

@@ -12,8 +12,8 @@ from provisioner.transfer.archive import Archive, Member
 Layout = Callable[[Archive, str], dict[str, Member]]
 
 _LICENCE = re.compile(r"(?i)(licen[cs]e|notice|copying|eula)[^/]*")
-# libtorch_python belongs to one Python; the others are leftovers of upstream's tests.
-_UNWANTED = re.compile(r"torch_python|\w+_test|backend_with_compiler|aoti_custom_ops")
+# The first two belong to one Python; the others are leftovers of upstream's tests.
+_UNWANTED = re.compile(r"torch_python|nnapi_backend|\w+_test|backend_with_compiler|aoti_custom_ops")
 
 
 def libtorch_layout(archive: Archive, name: str) -> dict[str, Member]:

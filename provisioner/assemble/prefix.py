@@ -77,10 +77,10 @@ class _PrefixMaker:
     def _gather_everything(self) -> None:
         plan = self._plan
         likely = self._likely_wheels()
-        if not plan.cut_from:
-            self._supplier.require_space_for([plan.torch, *likely])
+        sizes = self._supplier.measure([] if plan.cut_from else [plan.torch, *likely])
+        self._supplier.require_space_for(sizes)
         torch = self._order(plan.torch, _CUT if plan.cut_from else EVERYTHING)
-        for wheel in sorted(plan.wheels if likely else (), key=lambda wheel: -(wheel.size or 0)):
+        for wheel in sorted(plan.wheels if likely else (), key=lambda wheel: -sizes.get(wheel, 0)):
             self._order(wheel, EVERYTHING if wheel in likely else _HEADERS)
         self._walk.add(torch.result())
         self._require("lib/libtorch_cpu.so")

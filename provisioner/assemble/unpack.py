@@ -13,6 +13,7 @@ from provisioner.store.writer import require_space, start_flush
 from provisioner.transfer.archive import Archive, Member
 
 _LARGE_BYTES = 8 << 20
+_FLUSH_BYTES = 32 << 20
 
 
 def unpack(
@@ -55,13 +56,18 @@ def unpack(
             mode = 0o777 if is_program else 0o666
             descriptor = os.open(f"{folder}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
             try:
+                position = flushed = 0
                 for block in archive.blocks(
                     member, None if digests is None else digests.get(member.name, "")
                 ):
                     check_running()
+                    position += len(block)
                     while (written := os.write(descriptor, block)) < len(block):
                         block = block[written:]
-                start_flush(descriptor)
+                    if position - flushed >= _FLUSH_BYTES:
+                        start_flush(descriptor, flushed)
+                        flushed = position
+                start_flush(descriptor, flushed)
             finally:
                 os.close(descriptor)
 

@@ -6,18 +6,21 @@ import errno
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from provisioner.errors import ProvisionError
+from provisioner.errors import IntegrityError, ProvisionError, Unavailable
+from provisioner.plan import short_hash
 from provisioner.report import Reporter, human_size
 from provisioner.store import locks
 from provisioner.store.cache import Cache, entries
 from provisioner.store.facts import FACTS
 from provisioner.store.manifest import MANIFEST, problem_with, read_manifest
 
+STAGED_TREE = "tree"
 STAGING_NAME = re.compile(r"[0-9a-f]{16}")
 
 
@@ -39,24 +42,22 @@ class Writer:
         return locks.exclusive(self.cache.locks / f"{name}.lock", say)
 
     @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """A private folder on the cache's file system. Not mkdtemp, whose mode would ignore the umask."""
-        folder = self.cache.staging / os.urandom(8).hex()
+    def scratch(self, target: Path | None = None) -> Iterator[Path]:
+        """A private folder on the cache's file system. Not mkdtemp, whose mode would ignore the umask.
+
+        One that was for a `target` outlasts a failure, since the next run can use what it holds.
+        """
+        folder = self.cache.staging / (short_hash(target and target.name)[:8] + os.urandom(4).hex())
         with locks.exclusive(self.cache.locks / f"{folder.name}.lock"):
             folder.mkdir()
             try:
                 yield folder
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
-
-    def sweep(self) -> None:
-        """Remove the staged trees of runs that were killed."""
-        for folder in entries(self.cache.staging, STAGING_NAME) if self.has_locks else ():
-            lock = self.cache.locks / f"{folder.name}.lock"
-            with suppress(PermissionError), locks.if_unused(lock) as dead:
-                if dead:
+            except BaseException as error:
+                (folder / STAGED_TREE / ".ok").unlink(missing_ok=True)
+                if isinstance(error, (IntegrityError, Unavailable)) or not (target and self.has_locks):
                     shutil.rmtree(folder, ignore_errors=True)
-                    lock.unlink(missing_ok=True)
+                raise
+            shutil.rmtree(folder, ignore_errors=True)
 
     def ensure(self, target: Path, fill: Callable[[Path], None], *, repair: bool = False) -> None:
         """Have `fill` make the tree unless it is there. It may use the folder above the one it gets."""
@@ -65,13 +66,22 @@ class Writer:
                 return
             if target.exists():
                 self._reporter.note(f"Restoring the damaged files of {target}")
-            self.sweep()
-            with self.scratch() as scratch:
-                tree = scratch / "tree"
+            with self.scratch(target) as scratch:
+                tree = scratch / STAGED_TREE
                 tree.mkdir()
                 fill(tree)
                 _flush_tree(tree)
                 _publish(tree, target)
+            self._sweep(scratch.name[:8])
+
+    def _sweep(self, mark: str) -> None:
+        """Remove what failed runs staged for the same target, and what any left more than a day ago."""
+        for folder in entries(self.cache.staging, STAGING_NAME) if self.has_locks else ():
+            lock = self.cache.locks / f"{folder.name}.lock"
+            with suppress(PermissionError, FileNotFoundError), locks.if_unused(lock) as dead:
+                if dead and (folder.name.startswith(mark) or time.time() - folder.stat().st_mtime > 86400):
+                    shutil.rmtree(folder, ignore_errors=True)
+                    lock.unlink(missing_ok=True)
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:
@@ -83,10 +93,10 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
         )
 
 
-def start_flush(descriptor: int) -> None:
-    """Have the disk start on a finished file now, so that the flush before publishing has little to wait for."""
+def start_flush(descriptor: int, offset: int) -> None:
+    """Have the disk start on what was written, so that the flush before publishing has little to wait for."""
     if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(descriptor, offset, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _publish(tree: Path, target: Path) -> None:

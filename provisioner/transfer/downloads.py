@@ -38,6 +38,11 @@ class Downloads:
         except FileNotFoundError:
             return 0
 
+    def discard(self, file: File) -> None:
+        with self._guard:
+            self._files = {url: other for url, other in self._files.items() if other is not file}
+        file.close(Keep.NOTHING)
+
     def close(self, keep: Keep) -> None:
         self._pool.shutdown(cancel_futures=True)
         for file in self._files.values():

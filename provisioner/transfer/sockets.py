@@ -17,6 +17,8 @@ import httpcore
 # the decryption, and it accepts more than it asked for, which tests/test_network.py pins.
 GATHERED_BYTES = 1 << 20
 CRAWL_BYTES_PER_SECOND = 500
+# Each record releases the GIL. Threads that gather side by side spend their time handing it to each other.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Backend(httpcore.NetworkBackend):
@@ -74,7 +76,7 @@ class Stream(httpcore.NetworkStream):
         connection = self._inner.get_extra_info("socket")
         connection.settimeout(0)
         pieces, room = [first], GATHERED_BYTES - len(first)
-        with suppress(OSError):
+        with _ONE_AT_A_TIME, suppress(OSError):
             while room > 0 and (piece := connection.recv(16384 if self._tls_layers else room)):
                 pieces.append(piece)
                 room -= len(piece)
