@@ -397,7 +397,7 @@ def test_archives_take_turns_when_the_backlog_is_full(upstream, monkeypatch, cac
     def count_archives_on_disk(exchange):
         if is_bulk(exchange):
             parts = cache.glob("provision-v1/downloads/nvidia*.part")
-            waiting.append(sum(part.stat().st_size > 500_000 for part in parts))
+            waiting.append(sum(part.stat().st_blocks * 512 > 500_000 for part in parts))
 
     upstream.fault = count_archives_on_disk
     assert_runs(*CU128, cuda=True)
