@@ -109,28 +109,13 @@ class Bench:
         os.sync()
 
     def ours(self, *arguments: str, port: str = "fast") -> Cost:
-        options = [
-            "--quiet",
-            "--source",
-            "index",
-            "--index-url",
-            self.index(port),
-            "--cache-dir",
-            self.work / "ours",
-        ]
-        return measure([BIN / "provision", *arguments, *options], self.environment)
+        command = [BIN / "provision", *arguments, "--quiet", "--source", "index"]
+        command += ["--index-url", self.index(port), "--cache-dir", self.work / "ours"]
+        return measure(command, self.environment)
 
     def uv(self, port: str) -> Cost:
-        command = [
-            BIN / "uv",
-            "pip",
-            "install",
-            "--quiet",
-            "--python",
-            sys.executable,
-            "--python-version",
-            "3.10",
-        ]
+        command = [BIN / "uv", "pip", "install", "--quiet", "--python", sys.executable]
+        command += ["--python-version", "3.10"]  # Whose wheel of torch we take.
         command += ["--no-deps", "--require-hashes", "--requirement", self.work / "requirements.txt"]
         command += ["--index-url", self.index(port), "--cache-dir", self.work / "uv/cache"]
         return measure([*command, "--target", self.work / "uv/site"], self.environment)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -35,7 +37,10 @@ def measure(command: Sequence[object], environment: Mapping[str, str]) -> Cost:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise SystemExit(f"{command} failed")
-    return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+    # A child starts with its parent's peak, so a smaller one cannot be told.
+    is_known = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    megabytes = usage.ru_maxrss * 1024 / 1e6 if is_known else math.nan
+    return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes)
 
 
 def median(costs: Sequence[Cost]) -> Cost:

@@ -6,13 +6,14 @@ import resource
 import struct
 import warnings
 import zipfile
+import zlib
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from provisioner import limits
+from provisioner import inflate, limits
 from provisioner.errors import IntegrityError
 from provisioner.transfer.archive import Archive
 from provisioner.transfer.files import Keep, LocalFile
@@ -209,3 +210,19 @@ def test_a_zip_with_any_bytes_changed_gives_its_own_members_or_is_refused():
             file.close(Keep.NOTHING)
 
     check()
+
+
+@pytest.mark.parametrize("inflated", [inflate.inflated, inflate._with_zlib], ids=("fastest", "zlib"))
+@given(
+    runs=st.lists(st.tuples(st.binary(max_size=300), st.integers(1, 2000)), max_size=5),
+    level=st.integers(0, 9),
+    block=st.integers(1, 5000),
+    most=st.integers(100, 100_000),
+)
+@settings(max_examples=100)
+def test_inflating_loses_nothing_wherever_blocks_and_pieces_end(inflated, runs, level, block, most):
+    data = b"".join(text * times for text, times in runs)
+    packed = zlib.compress(data, level)[2:-4]
+    pieces = list(inflated((packed[at : at + block] for at in range(0, len(packed), block)), most))
+    assert b"".join(pieces) == data
+    assert max(map(len, pieces), default=0) <= most

@@ -13,7 +13,7 @@ from provisioner.store.writer import require_space, start_flush
 from provisioner.transfer.archive import Archive, Member
 
 _LARGE_BYTES = 8 << 20
-_FLUSH_BYTES = 32 << 20
+_FLUSH_BYTES = 8 << 20
 
 
 def unpack(
@@ -65,9 +65,9 @@ def unpack(
                     while (written := os.write(descriptor, block)) < len(block):
                         block = block[written:]
                     if position - flushed >= _FLUSH_BYTES:
-                        start_flush(descriptor, flushed)
+                        start_flush(descriptor, max(0, flushed - 4 * _FLUSH_BYTES))
                         flushed = position
-                start_flush(descriptor, flushed)
+                start_flush(descriptor, 0)
             finally:
                 os.close(descriptor)
 

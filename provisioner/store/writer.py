@@ -94,7 +94,11 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
 
 
 def start_flush(descriptor: int, offset: int) -> None:
-    """Have the disk start on what was written, so that the flush before publishing has little to wait for."""
+    """Have the disk start on what was written, so that the flush before publishing has little to wait for.
+
+    This also frees the pages from `offset` on that the disk has by now. Using them again is cheaper
+    than touching gigabytes of fresh memory, and leaves the rest of the page cache alone.
+    """
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, offset, 0, os.POSIX_FADV_DONTNEED)
 

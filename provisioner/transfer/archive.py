@@ -22,7 +22,7 @@ from provisioner.report import human_size
 from provisioner.transfer.files import File
 from provisioner.transfer.part import merged
 
-_BLOCK = 1 << 18
+_BLOCK = 1 << 19
 _TAIL = 1 << 16
 # A gap this small costs less to download than another request does.
 _GAP = 1 << 16
@@ -129,17 +129,10 @@ class Archive:
     def _inflated(self, member: Member) -> Iterator[bytes]:
         start = self._data_offset(member)
         end = start + member.info.compress_size
-        inflater = inflate.decompressobj(-15) if member.info.compress_type else None
-        for offset in range(start, end, _BLOCK):
-            data = self.file.read(offset, min(_BLOCK, end - offset))
-            if inflater is None:
-                yield data
-                continue
-            while not inflater.eof and (
-                (block := inflater.decompress(data, 2 * _BLOCK)) or inflater.unconsumed_tail
-            ):
-                data = inflater.unconsumed_tail
-                yield block
+        blocks = (self.file.read(offset, min(_BLOCK, end - offset)) for offset in range(start, end, _BLOCK))
+        if not member.info.compress_type:
+            return blocks
+        return inflate.inflated(blocks, min(member.info.file_size + 1, 4 * _BLOCK))
 
     def _data_offset(self, member: Member) -> int:
         info = member.info
