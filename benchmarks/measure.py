@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-import resource
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -38,7 +39,8 @@ def measure(command: Sequence[object], environment: Mapping[str, str]) -> Cost:
     if process.returncode:
         raise SystemExit(f"{command} failed")
     # A child starts with its parent's peak, so a smaller one cannot be told.
-    is_known = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    (own_peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    is_known = usage.ru_maxrss > int(own_peak)
     megabytes = usage.ru_maxrss * 1024 / 1e6 if is_known else math.nan
     return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes)
 
