@@ -224,4 +224,5 @@ def test_unmodified_sdist(requirement, python_with, installed):
     )
     assert any("sm_86" in device_code(library) for library in unpacked(wheel, "site").rglob("*.so"))
     python = installed(wheel, "2.9.1")
+    run(python, "-m", "pip", "install", wheel, "torch==2.9.1")  # The project's other dependencies.
     run(python, "-c", f"import torch\n{OTHERS_PROJECTS[requirement]}")
