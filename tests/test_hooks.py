@@ -72,6 +72,21 @@ def test_cmake_without_exec(way, tmp_path):
     assert_has_cuda_and_one_rpath("build/main")
 
 
+@needs("cmake", "make")
+def test_a_build_folder_never_keeps_another_libtorch_in_silence():
+    Path("CMakeLists.txt").write_text(CMAKE.format(before=""))
+    configure = ("--", "cmake", "-B", "build")
+    provision("exec", "--flavour", "cpu", *configure)
+    provision("exec", "--flavour", "cpu", *configure)
+    run("cmake", "-B", "build", env={"LIBTORCH": "/opt/libtorch-for-another-project"})
+    assert "configured for another libtorch" in provision("exec", *configure, status=1).stderr
+
+    Path("torch.cmake").write_text(cli("emit", "cmake").stdout)
+    provision("exec", "--flavour", "cpu", *configure, "-C", "torch.cmake")
+    run("cmake", "--build", "build")
+    assert_has_cuda_and_one_rpath("build/main")
+
+
 @needs("cmake")
 def test_cmake_checks_the_version():
     Path("CMakeLists.txt").write_text(CMAKE.format(before="").replace("2.9", "2.10"))
