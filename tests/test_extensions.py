@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import sys
 import zipfile
@@ -334,6 +335,27 @@ def test_the_stand_in_fails_by_name_and_never_drops_cuda_silently(code, extensio
 @pytest.fixture(scope="session")
 def requirements(tmp_path_factory):
     return build_requirements(tmp_path_factory.mktemp("requirements"))
+
+
+@pytest.mark.parametrize("name", ["activated", ".venv"])
+def test_under_uv_the_build_follows_the_torch_of_the_environment(name, requirements, upstream):
+    upstream.publish_build("2.9.1")
+    make_project(setup_py(OURS, CPP))
+    run(sys.executable, "-m", "venv", "--without-pip", name)
+    site = next(Path(name).glob("lib/*/site-packages"))
+    install_torch(site, "2.9.1", "cpu")
+    options = ("--no-cache", "--no-deps", "--no-index", "--find-links", str(requirements))
+    install = shlex.join([shutil.which("uv"), "pip", "install", *options, "."])
+    activate = ". activated/bin/activate;" if name == "activated" else ""
+    unset = dict.fromkeys(("LIBTORCH_VERSION", "LIBTORCH_CUDA_VERSION", "VIRTUAL_ENV"))
+    run("sh", "-c", f"{activate} {install}", env=unset | {"PATH": os.defpath})
+    assert "Requires-Dist: torch==2.9.*" in next(site.glob("package-*.dist-info/METADATA")).read_text()
+
+
+def test_pybind11_under_the_limited_api_gets_its_cause():
+    make_project(setup_py(OURS, CPP.replace("])", "], py_limited_api=True)")))
+    Path("module.cpp").write_text("#include <Python.h>\nPyTupleObject tuple;\nPYBIND11_MODULE(_C, m) {}\n")
+    assert "drop py_limited_api from package._C" in build_wheel(status=1)
 
 
 @pytest.mark.parametrize("frontend", ["pip", "pip-editable", "uv", "build"])

@@ -24,7 +24,8 @@ class Step:
     is_nvcc: bool = False
 
 
-def run_steps(program: str, steps: list[Step], folder: Path, *, parallel: int | None, verbose: bool) -> None:
+def run_steps(program: str, steps: list[Step], folder: Path, *, parallel: int | None, verbose: bool) -> bool:
+    """Whether all succeeded."""
     lines = [f"builddir = {_escaped(str(folder))}", "rule step", "  command = $run"]
     for step in steps:
         lines.append(f"build {_path(step.output)}: step {' '.join(map(_path, step.inputs))}")
@@ -37,11 +38,9 @@ def run_steps(program: str, steps: list[Step], folder: Path, *, parallel: int | 
     file = folder / "build.ninja"
     file.write_bytes(os.fsencode("\n".join(lines) + "\n"))
     count = _max_jobs() or parallel or jobs_that_fit(any(step.is_nvcc for step in steps))
-    if subprocess.run([program, "-f", file, "-j", str(count), *(["-v"] if verbose else [])]).returncode:
-        raise ProvisionError(
-            "The extension did not compile; the compiler's messages are above.",
-            "If a compiler was killed for want of memory, set MAX_JOBS=1.",
-        )
+    return (
+        subprocess.run([program, "-f", file, "-j", str(count), *(["-v"] if verbose else [])]).returncode == 0
+    )
 
 
 def jobs_that_fit(has_nvcc: bool) -> int:

@@ -96,7 +96,7 @@ def nvcc() -> Nvcc:
 @cache
 def installed_torch() -> Installed | None:
     # pip's isolation hides the environment from sys.path, but not from sysconfig.
-    visible = [*sys.path, sysconfig.get_path("platlib"), sysconfig.get_path("purelib")]
+    visible = [*sys.path, sysconfig.get_path("platlib"), sysconfig.get_path("purelib"), *_uvs_target_sites()]
     for site in os.environ[TARGET_SITES].split(os.pathsep) if TARGET_SITES in os.environ else visible:
         file = Path(site, "torch/version.py")
         if os.path.isfile(file):
@@ -109,6 +109,22 @@ def installed_torch() -> Installed | None:
                 )
                 return Installed(Path(site).absolute(), found[1], flavour)
     return None
+
+
+def _uvs_target_sites() -> list[str]:
+    """uv tells a build nothing of where it installs, so look as it does: activated, .venv, the system."""
+    if "UV" not in os.environ:
+        return []
+    activated = (Path(folder).parent for folder in os.get_exec_path())
+    above = (folder / ".venv" for folder in (Path.cwd(), *Path.cwd().parents))
+    environments = (
+        root
+        for root in (*activated, *above)
+        if root != Path(sys.prefix) and os.path.isfile(root / "pyvenv.cfg")
+    )
+    return [
+        str(site) for site in next(environments, Path(sys.base_prefix)).glob("lib/python3*/site-packages")
+    ]
 
 
 @cache

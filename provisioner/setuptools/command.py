@@ -27,6 +27,7 @@ from provisioner.setuptools.extensions import (
 )
 
 _LIBTORCH_PYTHON_SYMBOLS = re.compile(rb"\0_ZN8pybind116detail11type_casterIN2at6TensorEvE4|THPVariable_Wrap")
+_USES_PYBIND11 = re.compile(rb"PYBIND11_MODULE|include *[<\"](pybind11/|torch/extension\.h)")
 
 
 class BuildExtension(build_ext):
@@ -104,7 +105,8 @@ class BuildExtension(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         filename: str = super().get_ext_filename(fullname)  # type: ignore[no-untyped-call, unused-ignore]
         if not self.no_python_abi_suffix:
-            return filename
+            # Python 3.15 adds the platform, and older ones that an abi3 wheel serves do not look for that.
+            return re.sub(r"\.abi3-[^./]+\.so$", ".abi3.so", filename)
         folder, name = os.path.split(filename)
         return os.path.join(folder, f"{name.partition('.')[0]}.so")
 
@@ -127,7 +129,9 @@ class BuildExtension(build_ext):
             for step in steps:
                 Path(step.output).unlink(missing_ok=True)
         jobs = self.parallel if type(self.parallel) is int else None
-        run_steps(service.ask("ninja_program"), steps, recipe.folder, parallel=jobs, verbose=self.verbose > 1)
+        ninja = service.ask("ninja_program")
+        if not run_steps(ninja, steps, recipe.folder, parallel=jobs, verbose=self.verbose > 1):
+            raise _compile_failure(modules)
         self._compiled.update(extension.name for extension in extensions)
 
     def _recipe(self, modules: list[Module]) -> Recipe:
@@ -189,6 +193,15 @@ class BuildExtension(build_ext):
             guard.write_text(guards.cache_guard(library.name, flags), encoding="utf-8")
         elif is_ours:  # From an earlier build for the other runtime.
             guard.unlink()
+
+
+def _compile_failure(modules: list[Module]) -> ProvisionError:
+    step = "If a compiler was killed for want of memory, set MAX_JOBS=1."
+    for module in modules:
+        sources = (Path(source).read_bytes() for source in module.sources if module.limited_api)
+        if any(map(_USES_PYBIND11.search, sources)):
+            step = f"pybind11 and <torch/extension.h> need Python's full API: drop py_limited_api from {module.name}."
+    return ProvisionError("The extension did not compile; the compiler's messages are above.", step)
 
 
 def _guard_paths(library: Path) -> tuple[Path, Path]:

@@ -100,7 +100,7 @@ def example(tmp_path, our_wheel):
     def copy(name):
         folder = shutil.copytree(REPOSITORY / "hooks" / name, tmp_path / name)
         if (pyproject := folder / "pyproject.toml").exists():
-            placeholder = "git+file:///path/to/libtorch-provisioner"
+            placeholder = "git+file://localhost/path/to/libtorch-provisioner"
             pyproject.write_text(pyproject.read_text().replace(placeholder, our_wheel.as_uri()))
         return folder
 

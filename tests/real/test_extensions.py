@@ -5,6 +5,7 @@ import shutil
 import sys
 import zipfile
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -100,6 +101,18 @@ def test_example_installs_with_plain_pip_and_follows_the_installed_torch(example
         run(python, "-m", "pytest", "-p", "no:cacheprovider", project / "tests")
     finally:
         run(python, "-m", "pip", "uninstall", "--yes", "squareplus")
+
+
+@pytest.mark.ci
+def test_the_documented_requirement_suits_the_pip_that_python_comes_with(tmp_path):
+    project = shutil.copytree(REPOSITORY / "hooks/setuptools", tmp_path / "project")
+    pyproject = project / "pyproject.toml"
+    pyproject.write_text(
+        pyproject.read_text().replace("/path/to/libtorch-provisioner", quote(str(REPOSITORY)))
+    )
+    run(sys.executable, "-m", "venv", "venv")
+    log = run("venv/bin/pip", "install", "--dry-run", "--no-deps", project, env=variables(CPU_BUILD)).stdout
+    assert "Would install squareplus-0.1.0" in log
 
 
 @pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no GPU")
