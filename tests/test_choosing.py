@@ -94,6 +94,8 @@ def test_a_concrete_flavour_never_probes_the_gpus(upstream):
 def test_an_impossible_request_lists_the_nearest_builds(cache):
     error = error_of("libtorch", "2.9.1+cu130")
     assert "2.9.1: cpu, cu128" in error and "2.13.0: cpu, cu126, cu130" in error
+    beyond_the_newest = error_of("libtorch", "9.9")
+    assert "2.13.0:" in beyond_the_newest and "2.9.1:" not in beyond_the_newest
     assert "Did you mean cu128?" in error_of("libtorch", "2.9.1", "--flavour", "cu182")
     assert "macOS has cpu builds only" in error_of(
         "libtorch", "--flavour", "cu128", "--platform", "macos-arm64"
@@ -114,6 +116,7 @@ def test_a_dry_run_shows_plan_size_and_reasons_and_reads_little(upstream, cache)
         and "cu130 needs driver 580" in plan
     )
     assert upstream.bytes_sent("/") < 200_000
+    assert "under 160 MB" in cli("libtorch", "2.9.1+cpu", "--dry-run").stdout and "as a rule" not in plan
     assert [path for path in cache.rglob("*") if path.is_file()] == []
 
 
@@ -293,6 +296,7 @@ def test_list_shows_what_is_on_offer_and_what_is_cached():
         "2.9.1",
         "2.9.0",
     ]
+    assert "No build for" in cli("list", "3").stdout
 
 
 def test_every_row_of_the_tables_is_sound():

@@ -85,6 +85,7 @@ def test_the_default_cache_is_in_the_xdg_folder(tmp_path):
         (b'flavour = ["cpu", "cu128"]', "one value"),
         (b'torch = "2.9.1+cu128"\nflavour = "cpu"', "contradicts"),
         (b'torch = "1.13"', "too old"),
+        (b'[tool.libtorch-provisioner]\ntorch = "2.9"', "Name that table [tool.provision]"),
         (b'index-url = "ftp://user:secret@example.test"', "ftp://example.test is not an http"),
         ('torch = "2.9"'.encode("utf-16"), "Save it as UTF-8"),
     ],
@@ -100,6 +101,10 @@ def test_bad_flags_variables_and_commands_are_usage_errors():
         "libtorch", env={"LIBTORCH_CUDA_VERSION": "cu12"}, status=2
     )
     assert "given twice" in error_of("libtorch", "2.9", "--torch", "2.8", status=2)
+    assert "Write --flavour cu128" in error_of("libtorch", "CU128", status=2)
+    assert "Did you mean libtorch?" in error_of("install", status=2)
+    Path("setup.py").touch()
+    assert "names no program" in error_of("wheel", ".", "--python", "nowhere", status=2)
     assert "Did you mean doctor?" in error_of("docter", status=2)
     assert "30d" in error_of("cache", "prune", "--older-than", "30", status=2)
 

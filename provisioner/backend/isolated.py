@@ -118,11 +118,12 @@ def _inspect(python: str) -> tuple[str, str]:
     named = os.path.expanduser(python)
     interpreter = shutil.which(os.path.join(named, "bin/python") if os.path.isdir(named) else named)
     code = "import os, sys; assert sys.version_info >= (3, 10); print(os.pathsep.join(sys.path[1:]))"
-    result = interpreter and subprocess.run([interpreter, "-c", code], capture_output=True, text=True)
-    if not interpreter or not result or result.returncode:
-        raise UsageError(
-            f"--python {python} is not Python 3.10 or newer.", "Name an interpreter or its environment."
-        )
+    step = "Name an interpreter or its environment."
+    if not interpreter:
+        raise UsageError(f"--python {python} names no program.", step)
+    result = subprocess.run([interpreter, "-c", code], capture_output=True, text=True)
+    if result.returncode:
+        raise UsageError(f"--python {python} is not Python 3.10 or newer.", step)
     return interpreter, result.stdout.strip()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -99,7 +100,10 @@ def _purpose(node: Node) -> str:
 
 
 def _prefix_of(processes: list[Process]) -> Path:
-    name, nodes = processes[0].root.name, [node for process in processes for node in process.nodes]
+    name, nodes = (
+        shlex.quote(str(processes[0].root.path)),
+        [node for process in processes for node in process.nodes],
+    )
     folders = {node.path.resolve().parent for node in nodes if node.path and libraries.is_torch(node.name)}
     if len(folders) > 1:
         raise ProvisionError(

@@ -26,6 +26,8 @@ _COMMANDS = {
     "doctor": "doctor",
     "cache": "cache",
 }
+# Other tools' words, for which the nearest spelling would mislead.
+_MEANT = {"install": "libtorch", "download": "libtorch", "run": "exec", "help": "--help"}
 
 
 class _Commands(click.Group):
@@ -38,7 +40,8 @@ class _Commands(click.Group):
                 return None
             from provisioner.settings.values import did_you_mean
 
-            context.fail(f"No such command {name!r}.{did_you_mean(name, _COMMANDS)}")
+            hint = f" Did you mean {_MEANT[name]}?" if name in _MEANT else did_you_mean(name, _COMMANDS)
+            context.fail(f"No such command {name!r}.{hint}")
         command: click.Command = getattr(
             import_module(f"provisioner.cli.{_COMMANDS[name]}"), f"{name}_command"
         )
@@ -77,8 +80,9 @@ def provision() -> None:
     """Get libtorch, its NVIDIA libraries and nvcc, and build against them.
 
     \b
-    Example:
-      provision libtorch 2.9.1 --flavour cu128
+    Example (each command selects its own build, so set the choice for all):
+      export LIBTORCH_VERSION=2.9.1 LIBTORCH_CUDA_VERSION=cu128
+      provision libtorch
       c++ main.cpp $(provision emit cflags) $(provision emit ldflags)
 
     \b

@@ -56,6 +56,8 @@ def list_command(version: str | None, as_json: bool, **given: Any) -> None:
     ]
     if as_json:
         output_json({"platform": want.platform, "builds": builds})
+    elif not builds:
+        show(f"No build for {want.platform} matches. See all with `provision list`, or try another --source.")
     else:
         rows = [
             (build["version"], build["flavour"], build["source"], " ".join(build["cached"]))

@@ -66,10 +66,13 @@ def plan_lines(choice: Choice, settings: Settings) -> list[str]:
     prefix = _prefix(plan, settings)
     if prefix and prefix.exists():
         lines.append(f"Already in the cache as {prefix}")
-    elif whole:
+        return lines
+    if whole:
         lines.append(f"Would download up to {total} in whole archives, less what other prefixes have")
-    else:
-        lines.append("Would download only parts of these archives")
+    if plan.torch not in whole:
+        # The exact figure would take the archives' directories and, for a cut, the libraries themselves.
+        usual = "25 MB" if settings.profile == "build" else "160 MB"
+        lines.append(f"Would download parts of the archives marked so: as a rule, under {usual} in all")
     return lines
 
 

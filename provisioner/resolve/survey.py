@@ -44,9 +44,8 @@ class Survey:
         )
 
         def distance(version: str) -> tuple[int, ...]:
-            return tuple(
-                abs(ours - theirs) for ours, theirs in zip(asked, release_numbers(version), strict=False)
-            )
+            major, minor, patch = (*release_numbers(version), 0, 0)[:3]
+            return abs(100 * (asked[0] - major) + asked[1] - minor), abs(asked[2] - patch)
 
         by_distance = sorted(self.versions, key=distance)
         labelled = {wheel.artifact.version for wheel in self._wheels if wheel.version.local == want.flavour}

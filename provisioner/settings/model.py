@@ -182,11 +182,11 @@ def _find_project(start: Path) -> tuple[Path, Path | None, dict[str, object]]:
         if folder != start and folder.stat().st_mode & stat.S_ISVTX:
             break  # Anyone can leave a file in a folder such as /tmp.
         pyproject, own = folder / "pyproject.toml", folder / "provision.toml"
-        if pyproject.is_file() and (table := _tool_table(read_toml(pyproject))) is not None:
+        if pyproject.is_file() and (table := _tool_table(read_toml(pyproject), pyproject)) is not None:
             return folder, pyproject, _known_keys(table, pyproject)
         if own.is_file():
             document = read_toml(own)
-            table = _tool_table(document)
+            table = _tool_table(document, own)
             return folder, own, _known_keys(document if table is None else table, own)
         if (folder / LOCK_NAME).is_file():
             return folder, None, {}
@@ -195,9 +195,17 @@ def _find_project(start: Path) -> tuple[Path, Path | None, dict[str, object]]:
     return start, None, {}
 
 
-def _tool_table(document: dict[str, Any]) -> object:
+def _tool_table(document: dict[str, Any], file: Path) -> object:
     tool = document.get("tool")
-    return tool.get("provision") if isinstance(tool, dict) else None
+    if not isinstance(tool, dict):
+        return None
+    for name in ("libtorch-provisioner", "libtorch_provisioner", "provisioner", "libtorch"):
+        # By its keys, since a stranger's tool may have such a name.
+        if isinstance(tool.get(name), dict) and tool[name].keys() & {"torch", "flavour", "flavor"}:
+            raise UsageError(
+                f"{file} has our settings in [tool.{name}].", "Name that table [tool.provision]."
+            )
+    return tool.get("provision")
 
 
 def _known_keys(table: object, file: Path) -> dict[str, object]:

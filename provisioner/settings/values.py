@@ -40,6 +40,8 @@ def version(text: str) -> str:
         specifiers = SpecifierSet(re.sub(r"^v?(?=\d)", "==", text))
     except InvalidSpecifier:
         specifiers = SpecifierSet()
+    if re.fullmatch(r"cpu|cu(da)?[\d.]+", text):
+        raise ValueError(f"{text!r} is a flavour, not a version. Write --flavour {text}, or 2.9.1+{text}.")
     if not specifiers or any(specifier.operator == "===" for specifier in specifiers):
         raise ValueError(f"{text!r} is not a version. Write 2.9.1, 2.9, '>=2.8,<2.10' or 2.9.1+cu128.")
     return ",".join(sorted(map(str, specifiers), reverse=True))

@@ -88,7 +88,11 @@ def prune(writer: Writer, policy: Policy) -> Pruned:
             or (policy.only_keep is not None and tree.name not in policy.only_keep)
             or (policy.max_size is not None and usage.total > policy.max_size)
         ):
-            reason = "it was used in the last hour" if is_recent(last_use) else _foreign_file_in(tree)
+            reason = (
+                "it was used in the last hour (see --force)"
+                if is_recent(last_use)
+                else _foreign_file_in(tree)
+            )
             remove_unless(reason, tree, [tree / FACTS, cache.locks / f"{tree.name}.lock"])
     if not policy.dry_run:
         _remove_orphans(cache, now)
