@@ -348,7 +348,9 @@ def test_under_uv_the_build_follows_the_torch_of_the_environment(name, requireme
     install = shlex.join([shutil.which("uv"), "pip", "install", *options, "."])
     activate = ". activated/bin/activate;" if name == "activated" else ""
     unset = dict.fromkeys(("LIBTORCH_VERSION", "LIBTORCH_CUDA_VERSION", "VIRTUAL_ENV"))
-    run("sh", "-c", f"{activate} {install}", env=unset | {"PATH": os.defpath})
+    script("ninja", f'exec {shlex.quote(shutil.which("ninja"))} "$@"')
+    folders = [folder for folder in os.get_exec_path() if not Path(folder, "../pyvenv.cfg").exists()]
+    run("sh", "-c", f"{activate} {install}", env=unset | {"PATH": ":".join(folders)})
     assert "Requires-Dist: torch==2.9.*" in next(site.glob("package-*.dist-info/METADATA")).read_text()
 
 
