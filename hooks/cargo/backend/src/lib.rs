@@ -1,6 +1,7 @@
 //! A TorchScript inference back end: load from bytes, set an input, compute, read the output.
 
-use std::ffi::{c_char, c_void, CStr};
+use std::ffi::{c_void, CStr};
+use std::os::raw::c_char;
 
 extern "C" {
     fn model_load(bytes: *const u8, size: usize, model: *mut *mut c_void) -> *const c_char;
