@@ -20,8 +20,8 @@ from pathlib import Path
 import trustme
 from measure import Cost, clean_environment, measure, median
 
-from provisioner.plan import Plan
-from provisioner.resolve.lockfile import required_lock
+from provisioner.lock.file import read_lock
+from provisioner.model.plan import Plan
 
 BIN = Path(sys.executable).parent
 BUILD = "2.9.1+cu128"
@@ -61,7 +61,7 @@ def make_site(work: Path) -> Plan:
             check=True,
             stdout=subprocess.DEVNULL,
         )
-    plans = required_lock(work / "project/libtorch.lock", "The benchmark").plans
+    plans = read_lock(work / "project/libtorch.lock").plans
     wheels = {file for plan in plans for file in plan.artifacts if file.is_wheel}
     for name in {wheel.name for wheel in wheels}:
         links = (

@@ -2,3 +2,5 @@
 
 DISTRIBUTION = "libtorch-provisioner"
 VERSION = "0.1.0"
+# What the processes of one build tell each other: see extension/context.py.
+CONTEXT_VARIABLE = "_PROVISION_BUILD"

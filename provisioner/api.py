@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from provisioner.emit.flags import BuildFlags, build_flags
-from provisioner.errors import explaining_os_errors
+from provisioner.emit.flags import BuildFlags
+from provisioner.errors import ProvisionError, explaining_os_errors
 from provisioner.flow import obtain
-from provisioner.plan import Request
+from provisioner.model.plan import Request
 from provisioner.report import LineReporter, Reporter
 from provisioner.settings.model import load_settings
+
+__all__ = ["Prefix", "ProvisionError", "Request", "provision"]
 
 _Location = str | os.PathLike[str]
 
@@ -89,13 +91,12 @@ def provision(
         "upgrade": upgrade,
     }
     with explaining_os_errors():
-        outcome = obtain(load_settings(given), LineReporter(report) if report else Reporter())
-    plan, flags = outcome.choice.plan, build_flags(outcome.path, outcome.facts, outcome.cuda_home)
+        flags = obtain(load_settings(given), LineReporter(report) if report else Reporter()).flags
     return Prefix(
         flags.prefix,
-        plan.version,
-        plan.flavour,
-        plan.platform,
+        flags.plan.version,
+        str(flags.plan.flavour),
+        str(flags.plan.platform),
         flags.profile,
         flags.cxx11_abi,
         flags.cxx_standard,

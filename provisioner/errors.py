@@ -12,6 +12,7 @@ class ProvisionError(Exception):
 
     def __init__(self, cause: str, next_step: str = "") -> None:
         super().__init__(f"{cause}\n{next_step}" if next_step else cause)
+        self.cause, self.next_step = cause, next_step
 
 
 class UsageError(ProvisionError):

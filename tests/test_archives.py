@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from provisioner import inflate, limits
+from provisioner.archive.zip import Archive
 from provisioner.errors import IntegrityError
-from provisioner.transfer.archive import Archive
 from provisioner.transfer.files import Keep, LocalFile
 from support.archives import libtorch_files, noise, symlink, torch_wheel, zipped
 from support.builds import assert_runs, leftovers, snapshot

@@ -181,3 +181,12 @@ def test_the_umask_is_respected_so_that_a_group_can_share(upstream, cache):
     run(*PROVISION, "emit", "env", "2.9.1+cu128", umask=0o002)
     modes = {path.stat().st_mode & 0o777 for path in cache.rglob("*") if not path.is_symlink()}
     assert modes == {0o664, 0o775}
+
+
+def test_keys_that_a_later_release_adds_are_passed_over(prefixes, cache, upstream):
+    for path in (*cache.glob("provision-v1/requests/*"), prefixes[1] / "provision.json"):
+        path.write_text(path.read_text().replace('"filename":', '"novel": 1, "filename":'))
+    upstream.log.clear()
+    result = cli("libtorch", "2.9.1+cu128")
+    assert "Already in the cache" in result.stderr and upstream.log == []
+    assert "novel" in (prefixes[1] / "provision.json").read_text()

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from provisioner import libraries
+from provisioner.model.flavour import KNOWN_FLAVOURS, Flavour
+from provisioner.model.platform import PLATFORMS
 from provisioner.resolve import host, releases
 from provisioner.settings.toml import read_toml
-from provisioner.settings.values import KNOWN_FLAVOURS
 from support.archives import libtorch_zip, nvidia_wheels, torch_wheel
 from support.builds import have_gpus, leftovers
 from support.commands import MACHINE, PLATFORM, REPOSITORY, cli, error_of, json_of, prefix_of
@@ -301,9 +302,9 @@ def test_list_shows_what_is_on_offer_and_what_is_cached():
 
 def test_every_row_of_the_tables_is_sound():
     for minor, (flavours, on_index) in releases.RELEASES.items():
-        assert on_index in flavours.split() and set(flavours.split()) <= set(KNOWN_FLAVOURS)
+        assert on_index in flavours.split() and set(flavours.split()) <= set(map(str, KNOWN_FLAVOURS))
         assert all(
-            (8, 0) in releases.architectures(f"2.{minor}", flavour, "linux-x86_64")
+            (8, 0) in releases.architectures(f"2.{minor}", Flavour.parse(flavour), PLATFORMS["linux-x86_64"])
             for flavour in flavours.split()
         )
     for component, stems in libraries.COMPONENTS.items():
@@ -317,3 +318,17 @@ def test_every_row_of_the_tables_is_sound():
             f"-12.{flavour[-1]}." in name and size > 0 and len(digest) == 64 for name, size, digest in rows
         )
         assert any(name.startswith("cuda-nvcc-tools") for name, _, _ in rows)
+
+
+@pytest.mark.parametrize("key", ["index-url = {!r}", "find-links = [{!r}]"])
+def test_one_projects_private_torch_is_not_served_to_another(serve, key, tmp_path, monkeypatch):
+    os.environ.update(
+        PROVISION_INDEX_URL="", PIP_INDEX_URL="", UV_NO_CONFIG="0", XDG_CONFIG_HOME=str(tmp_path)
+    )
+    for name in ("first", "second"):
+        server = serve()
+        private = server.publish(torch_wheel("2.9.1", "cpu", extra={"include/owner.h": name}))
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        Path("uv.toml").write_text(key.format(server.index + ("/torch/" if "links" in key else "")))
+        assert json_of("libtorch", "2.9.1+cpu")["artifacts"][0]["sha256"] == private.sha256

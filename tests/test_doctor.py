@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from provisioner.resolve import host
-from support.archives import MAIN, NAME_SYMBOL
+from support.archives import MAIN, NAME_SYMBOL, torch_wheel
 from support.builds import build_main, have_gpus
 from support.commands import cli, error_of, json_of, prefix_of, run, run_bare
 from support.elves import library, loaded_by_the_real_loader, program, write
@@ -161,3 +161,35 @@ def test_an_extension_with_no_rpath_is_judged_by_the_torch_beside_it():
     assert "needs-torch" in {note["kind"] for note in json_of("doctor", module)["notes"]}
     install_torch("site", "2.9.1", "cu128")
     assert "torch/lib [import torch]" in cli("doctor", module).stdout
+
+
+@pytest.mark.parametrize("entry", ["", ".", "lib"])
+def test_an_rpath_that_depends_on_the_current_folder(lib, entry):
+    main = write("bin/main", program(["libtorch.so"], path=f"{entry}:{lib}"))
+    junk = write(Path(entry, "libtorch.so"), b"junk")
+    assert "libtorch.so: file too short" in run(main, status=127).stderr
+    junk.unlink()
+    assert "wherever it is run" in faults(main)["relative-rpath"]
+
+
+@pytest.mark.parametrize(
+    ("locked", "gpu", "options"),
+    [
+        (["cu128"], ("470.82.01", "8.6"), ()),
+        (["cpu", "cu128"], ("570.86.10", "8.6"), ()),
+        (["cpu", "cu128"], None, ("--nvcc",)),
+        (["cpu", "cu128"], None, ()),
+        ([], None, ("2.9.1", "--nvcc")),
+        ([], ("570.86.10", "8.6"), ("2.9.1", "--platform", "macos-arm64")),
+    ],
+)
+def test_doctor_and_libtorch_agree_on_auto(upstream, locked, gpu, options):
+    upstream.publish_build()
+    upstream.publish(torch_wheel("2.9.1", "cpu", platform="macosx_11_0_arm64"))
+    if locked:
+        cli("lock", *(f"2.9.1+{flavour}" for flavour in locked))
+    if gpu:
+        have_gpus(*gpu)
+    options = [f"--torch={word}" if word[0].isdigit() else word for word in options]
+    taken = json_of("libtorch", "--dry-run", *options)["flavour"]
+    assert json_of("doctor", *options, status=None)["auto"]["flavour"] == taken

@@ -12,14 +12,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from provisioner.backend.standin import TorchVersion
 from provisioner.errors import UsageError
 from provisioner.extension import ninja
 from provisioner.extension.guards import stable_abi_target
+from provisioner.extension.standin import TorchVersion
 from provisioner.settings.architectures import Architecture, parse_list
 from support.archives import File, nvidia_wheel, torch_wheel
 from support.builds import have_gpus, script
-from support.commands import cli, dynamic_section, error_of, json_of, provision, run
+from support.commands import cli, dynamic_section, error_of, json_of, other_python, provision, run
 from support.elves import write
 from support.extensions import FAKE_NVCC, build_requirements, install_torch, make_project, setup_py
 
@@ -471,3 +471,31 @@ assert seen.decode().strip() == str(torch.__version__) and "cu" in torch.__versi
 def test_a_project_that_never_gets_to_import_torch_does_not_drop_cuda_silently():
     make_project('from setuptools import setup\nsetup(name="package", packages=["package"])')
     assert "builds no CUDA code" in build_wheel(backend="provisioner.backend", status=1)
+
+
+def test_an_unrelated_project_does_not_notice_us():
+    code = """import sys, setuptools
+sys.modules["fcntl"] = None
+distribution = setuptools.Distribution({"name": "unrelated"})
+print("run_commands" in vars(distribution), sorted(name for name in sys.modules if "provisioner." in name))"""
+    assert (
+        run(sys.executable, "-c", code).stdout == "False ['provisioner.about', 'provisioner.entry_point']\n"
+    )
+
+
+def test_provision_wheel_builds_for_another_version_of_python(requirements):
+    make_project(setup_py(TORCHS, CUDA))
+    interpreter = other_python()
+    env = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": requirements, "PYTHONDONTWRITEBYTECODE": 1}
+    tag = run(interpreter, "-c", "import sys; print('-cp%d%d-' % sys.version_info[:2], end='')").stdout
+    assert tag in provision("wheel", ".", "--python", interpreter, env=env).stdout
+
+
+def test_no_empty_or_relative_rpath_of_a_projects_gets_into_its_extension():
+    given = """runtime_library_dirs=["", "lib", "/kept"], extra_link_args=["-Wl,-z,now,-rpath,.:$ORIGIN/own",
+    "-Xlinker", "-rpath", "-Xlinker", "build", "-Wl,-rpath=", "-Wl,-rpath-link,."]"""
+    make_project(setup_py(OURS, CPP.replace("])", f"], {given})")))
+    assert "the rpath 'lib' is left out" in build_wheel()
+    wheel_contents()
+    section = dynamic_section(next(Path("site/package").glob("*.so")))
+    assert "[$ORIGIN/../torch/lib:/kept:$ORIGIN/own]" in section and "NOW" in section

@@ -324,5 +324,52 @@ target_link_libraries(main inner)"""
     assert_has_cuda_and_one_rpath("build/main")
 
 
+@needs("cmake", "make")
+@pytest.mark.parametrize("linked", ["torch", "inner"], ids=("direct", "through-a-static-library"))
+def test_an_installed_program_with_a_library_of_its_own_never_searches_the_current_folder(linked):
+    Path("own.cpp").write_text("int own() { return 0; }")
+    Path("inner.cpp").write_text(MAIN)
+    Path("main.cpp").write_text(MAIN if linked == "torch" else "")
+    Path("CMakeLists.txt").write_text(
+        f"""cmake_minimum_required(VERSION 3.10)
+project(main CXX)
+find_package(Torch REQUIRED)
+add_library(own SHARED own.cpp)
+add_library(inner STATIC inner.cpp)
+target_link_libraries(inner PRIVATE torch)
+add_executable(main main.cpp)
+target_link_libraries(main -Wl,--as-needed {linked} own)
+install(TARGETS main)"""
+    )
+    provision("exec", "--", "sh", "-c", "cmake -B build && cmake --build build")
+    run("cmake", "--install", "build", "--prefix", "installed")
+    Path("libc10.so").write_text("junk")
+    assert_has_cuda_and_one_rpath("installed/bin/main")
+
+
+@needs("cargo")
+def test_cargo_runs_the_hook_again_exactly_when_the_lock_or_the_settings_change(upstream):
+    upstream.publish_build("2.9.0")
+    del os.environ["LIBTORCH_CUDA_VERSION"]
+    Path("src").mkdir()
+    Path("src/main.rs").write_text("fn main() {}")
+    Path("Cargo.toml").write_text('[package]\nname = "main"\nversion = "0.1.0"\nedition = "2021"')
+    Path("build.rs").write_text((Path(__file__).parents[1] / "hooks/cargo/build.rs").read_text())
+
+    def linked(**variables):
+        was_built = "Compiling" in run("cargo", "build", "--offline", env=variables).stderr
+        return was_built and re.search(r"prefixes/([\d.]+-\w+)", dynamic_section("target/debug/main"))[1]
+
+    prefix_of()
+    assert (linked(), linked()) == ("2.9.1-cpu", False)
+    Path("provision.toml").write_text('flavour = "cu128"')
+    assert linked() == "2.9.1-cu128"
+    cli("lock", "2.9.0")
+    assert linked() == "2.9.0-cu128"
+    Path("libtorch.lock").unlink()
+    assert (linked(), linked()) == ("2.9.1-cu128", False)
+    assert linked(PROVISION_SOURCE="index") == "2.9.1-cu128"
+
+
 def test_env_passes_a_version_on_unchanged():
     assert "export LIBTORCH_VERSION='!=2.8.*';" in cli("emit", "env", "!=2.8.*").stdout

@@ -13,7 +13,8 @@ from provisioner.elf.loader import Process
 from provisioner.elf.reader import read_elf
 from provisioner.elf.stub import stub_library
 from provisioner.errors import IntegrityError
-from support.commands import PLATFORM, dynamic_section, run
+from provisioner.resolve.host import host_platform
+from support.commands import dynamic_section, run
 from support.elves import library, loaded_by_the_real_loader, program, write
 
 NAMES = ("liba.so", "libb.so.1", "libd.so")
@@ -98,7 +99,7 @@ def test_the_closure_misses_what_the_real_loader_misses(libraries):
     with tempfile.TemporaryDirectory() as root:
         for name, needs in libraries.items():
             write(f"{root}/{name}", library(name, needs))
-        closure = Closure(Path(root), PLATFORM)
+        closure = Closure(Path(root), host_platform())
         closure.scan("test", libraries)
         assert (
             set(closure.missing()) == loaded_by_the_real_loader(write(f"{root}/main", program(libraries)))[1]
@@ -126,7 +127,7 @@ def test_a_damaged_elf_file_is_read_or_refused(changes, length):
 def test_a_stub_links_and_loads(linker):
     if not shutil.which(f"ld.{linker}"):
         pytest.skip(f"ld.{linker} is not installed")
-    write("libcuda.so", stub_library("libcuda.so.1", PLATFORM))
+    write("libcuda.so", stub_library("libcuda.so.1", host_platform()))
     Path("main.c").write_text("int main(void) { return 0; }")
     assert (
         run("cc", f"-fuse-ld={linker}", "main.c", "-L.", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-lcuda").stderr

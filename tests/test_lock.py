@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from provisioner.errors import ProvisionError
-from provisioner.resolve.lockfile import read_lock
+from provisioner.lock.file import read_lock
 from support.archives import libtorch_zip, nvidia_wheel, torch_wheel
 from support.builds import assert_runs, have_gpus, snapshot
 from support.commands import MACHINE, PLATFORM, cli, error_of, json_of, prefix_of
@@ -51,7 +51,7 @@ def test_the_lock_decides_until_it_is_upgraded(torch, upstream):
     assert "up to date" in cli("lock").stderr and upstream.log == []
     assert "lock --upgrade" in cli("libtorch", "--upgrade").stderr
     cli("lock", "--upgrade")
-    assert [(plan.version, plan.flavour) for plan in read_lock(LOCK).plans] == [
+    assert [(plan.version, str(plan.flavour)) for plan in read_lock(LOCK).plans] == [
         ("2.9.2", "cpu"),
         ("2.9.2", "cu128"),
     ]
@@ -252,3 +252,29 @@ def test_a_zip_that_was_locked_is_not_downloaded_again_and_an_upgrade_sees_a_new
         cli("lock", "--upgrade")
         assert file.sha256 in LOCK.read_text()
     assert json_of("libtorch")["downloaded_bytes"] == 0
+
+
+@pytest.mark.parametrize("way", ["flag", "variable", "file"])
+def test_locked_only_checks_the_lock_wherever_it_is_set(torch, way):
+    cli("lock", *MATRIX)
+    before = LOCK.read_text()
+    Path("provision.toml").write_text("locked = true" * (way == "file"))
+    options = ("lock", "2.9+cpu", *["--locked"] * (way == "flag"))
+    env = {"PROVISION_LOCKED": 1} if way == "variable" else {}
+    cli(*options, env=env)
+    assert LOCK.read_text() == before == cli(*options, "--dry-run", env=env).stdout
+
+
+def test_a_lock_that_is_a_link_stays_one(torch):
+    cli("lock", "2.9+cpu")
+    LOCK.symlink_to(LOCK.rename("shared.lock"))
+    cli("lock", *MATRIX)
+    assert LOCK.is_symlink() and Path("shared.lock").read_text().count("[[build]]") == 2
+
+
+def test_a_final_release_beats_a_candidate(upstream):
+    for version in ("2.9.1", "2.9.1rc2", "2.10.0rc1"):
+        upstream.publish_build(version, "cpu")
+    cli("lock", "2.9.1", "2.9.1rc2", "2.10.0rc1", "--flavour", "cpu")
+    assert json_of("libtorch")["version"] == json_of("libtorch", ">=2.9.1rc1,<2.9.2")["version"] == "2.9.1"
+    assert json_of("libtorch", "2.10.0rc1", "--locked")["version"] == "2.10.0rc1"

@@ -6,9 +6,12 @@ import os
 import ssl
 import threading
 import time
+import warnings
 from email.utils import formatdate
 from pathlib import Path
 
+import httpx
+import pypi_simple
 import pytest
 import trustme
 from hypothesis import given
@@ -16,9 +19,10 @@ from hypothesis import strategies as st
 
 from provisioner import limits
 from provisioner.report import Reporter
-from provisioner.transfer import download, http, sockets
+from provisioner.transfer import http, remote_file, sockets
 from provisioner.transfer.part import merged, subtract
 from provisioner.transfer.proxies import is_exempt
+from provisioner.transfer.workers import Workers
 from support.archives import libtorch_zip, noise, torch_wheel
 from support.builds import snapshot
 from support.commands import cli, error_of, json_of, prefix_of, run
@@ -42,8 +46,8 @@ def impatient(monkeypatch):
 
 @pytest.fixture
 def small_segments(monkeypatch):
-    monkeypatch.setattr(download, "SEGMENT_BYTES", 600_000)
-    monkeypatch.setattr(download, "SMALL_BYTES", 100_000)
+    monkeypatch.setattr(remote_file, "SEGMENT_BYTES", 600_000)
+    monkeypatch.setattr(remote_file, "SMALL_BYTES", 100_000)
 
 
 @pytest.fixture
@@ -224,7 +228,7 @@ def test_a_zip_that_changes_between_two_ranges_is_never_mixed(upstream, etags):
 
 def test_large_files_come_in_parallel_ranges_within_the_connection_limit(upstream, monkeypatch):
     upstream.publish_build(padding=4_500_000, nvidia={"padding": 200_000})
-    monkeypatch.setattr(download, "SEGMENT_BYTES", 100_000)
+    monkeypatch.setattr(remote_file, "SEGMENT_BYTES", 100_000)
     open_now, most, guard = [0], [0], threading.Lock()
 
     def count(exchange):
@@ -243,7 +247,7 @@ def test_large_files_come_in_parallel_ranges_within_the_connection_limit(upstrea
 def test_httpcore_passes_on_reads_larger_than_it_asks_for(secure):
     """It promises no such thing, and our speed rests on it."""
     secure.files["/big"] = noise(8_000_000)
-    client = http.Http(Reporter(), certificates="authority.pem")
+    client = http.Http(Reporter(), Workers(), certificates="authority.pem")
     with client.request(f"{secure.url}/big", {}) as reply:
         pieces = [piece for piece in reply.body if not time.sleep(0.01)]
     client.close()
@@ -401,3 +405,33 @@ def test_two_logins_on_one_host_each_go_to_their_own_index(torch, upstream):
     assert_correct(env=indexes | {"PIP_EXTRA_INDEX_URL": upstream.url.replace("//", "//other:x@") + "/team"})
     logins = {exchange.path: exchange.asked["authorization"] for exchange in upstream.log}
     assert logins["/simple/torch/"] == LOGIN != logins["/team/torch/"]
+
+
+def test_reading_pages_in_threads_leaves_the_warning_filters_alone(upstream, monkeypatch):
+    upstream.publish_build()
+    prefix_of("2.9.1+cpu")  # Imports may add filters of their own.
+    filters, parse, seen = warnings.filters, pypi_simple.ProjectPage.from_json_data, []
+
+    def watching(*arguments):
+        seen.append(warnings.filters is filters)
+        return parse(*arguments)
+
+    monkeypatch.setattr(pypi_simple.ProjectPage, "from_json_data", watching)
+    prefix_of("2.9.1+cu128")
+    assert len(seen) > 5 and all(seen)
+
+
+def test_our_requests_stay_out_of_httpxs_log_and_the_programs_own_do_not(torch, upstream, caplog):
+    caplog.set_level("INFO", "httpx")
+    prefix_of()
+    httpx.get(f"{upstream.url}/theirs", trust_env=False)
+    assert ["/theirs" in message for message in caplog.messages] == [True]
+
+
+def test_the_body_of_a_redirect_is_not_read(torch, upstream):
+    def redirect(exchange):
+        exchange.answer(302, bytes(1000), location=exchange.path)
+        exchange.cut, exchange.stall = 1, 60
+
+    upstream.fault = times(1, lambda exchange: True, redirect)
+    assert "Retrying" not in cli("libtorch", "-v", "--timeout", "2").stderr

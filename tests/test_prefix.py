@@ -8,7 +8,7 @@ import pytest
 
 import provisioner
 from provisioner import limits
-from provisioner.assemble import backlog, supplier
+from provisioner.assemble import disk_budget, fetcher
 from support import archives
 from support.archives import libtorch_zip, nvidia_libraries, nvidia_wheel, nvidia_wheels, torch_wheel, wheel
 from support.builds import assert_runs, build_main, leftovers, snapshot, wait_until
@@ -388,9 +388,9 @@ def test_a_library_that_needs_libtorch_python_is_left_out(upstream):
     assert not (prefix_of(*CU128) / "lib/libnovel.so").exists()
 
 
-def test_archives_take_turns_when_the_backlog_is_full(upstream, monkeypatch, cache):
-    monkeypatch.setattr(backlog, "BUDGET_BYTES", 1)
-    monkeypatch.setattr(supplier, "SEGMENT_BYTES", 500_000)
+def test_archives_take_turns_when_the_disk_budget_is_spent(upstream, monkeypatch, cache):
+    monkeypatch.setattr(disk_budget, "BUDGET_BYTES", 1)
+    monkeypatch.setattr(fetcher, "SEGMENT_BYTES", 500_000)
     upstream.publish_build(padding=4_500_000, nvidia={"padding": 600_000})
     upstream.style, waiting = "html", []
 

@@ -3,6 +3,7 @@
 import os
 import pty
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,7 @@ from support.commands import PROVISION, cli, error_of, json_of, provision, run
     ],
 )
 def test_typed_forms_give_the_clean_value(name, clean, typed):
-    assert {getattr(load_settings({name: text}), name) for text in typed} == {clean}
+    assert {str(getattr(load_settings({name: text}), name)) for text in typed} == {str(clean)}
 
 
 def test_a_flag_beats_the_environment_which_beats_the_file(monkeypatch):
@@ -63,7 +64,11 @@ def test_the_projects_file_is_found_from_below_and_its_paths_are_its_own(monkeyp
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("LIBTORCH_HOME")
     settings = load_settings()
-    assert (settings.flavour, settings.torch, settings.cache_dir) == ("cu128", "==2.9.*", project / "store")
+    assert (str(settings.flavour), settings.torch, settings.cache_dir) == (
+        "cu128",
+        "==2.9.*",
+        project / "store",
+    )
     assert settings.find_links == ((tmp_path / "wheels").as_uri(),)
     assert cli("cache", "dir", "--cache-dir", "../c").stdout == f"{project}/a/c\n"
 
@@ -122,7 +127,7 @@ def test_any_text_is_understood_or_refused_as_a_usage_error(text):
         except UsageError:
             continue
         if name in ("torch", "flavour", "platform") and value:
-            assert getattr(load_settings({name: value}), name) == value
+            assert getattr(load_settings({name: str(value)}), name) == value
 
 
 @pytest.mark.parametrize(
@@ -198,3 +203,12 @@ def test_version_and_completion():
         "COMP_CWORD": "3",
     }
     assert "plain,cu130" in run("provision", env=asking).stdout
+
+
+@pytest.mark.parametrize(
+    "use", ["from provisioner.cli import main; main()", "import provisioner; provisioner.provision()"]
+)
+def test_windows_is_told_that_it_is_not_supported(use):
+    windows = "import os, sys, click; sys.modules['fcntl'] = None; del os.uname; sys.platform = 'win32'"
+    said = run(sys.executable, "-c", f"{windows}; {use}", "libtorch", status=1).stderr
+    assert "Windows is not supported" in said and "WSL" in said and "ImportError" not in said

@@ -15,8 +15,10 @@ def test_settings_lock_and_cache_open_whole(stored, cache, upstream):
     run("tar", "-xf", stored / "cache.tar.gz", "-C", cache)
     trees = {str(tree) for kind in ("prefixes", "toolkits") for tree in cache.glob(f"provision-v1/{kind}/*")}
     shutil.copy(stored / "provision.toml", ".")
-    for name in ("PROVISION_INDEX_URL", "PROVISION_PYTORCH_URL"):
+    # The sample was stored where no setting named a source. A request to the real ones would meet this proxy.
+    for name in ("PROVISION_INDEX_URL", "PROVISION_PYTORCH_URL", "PIP_INDEX_URL"):
         del os.environ[name]
+    os.environ["ALL_PROXY"] = upstream.url
 
     def found(*options):
         summaries = [json_of("libtorch", "--profile", profile, *options) for profile in ("full", "build")]

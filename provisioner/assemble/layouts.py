@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 
 from provisioner import libraries
+from provisioner.archive.zip import Archive, Member
 from provisioner.sources.builds import is_torch_wheel, zip_top
-from provisioner.transfer.archive import Archive, Member
 
 Layout = Callable[[Archive, str], dict[str, Member]]
 

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from provisioner import libraries
 from provisioner.assemble import traits
+from provisioner.assemble.fetcher import EVERYTHING, Fetcher, Selection, Unpacked, collect
 from provisioner.assemble.layouts import libtorch_layout, nvidia_layout
-from provisioner.assemble.supplier import EVERYTHING, Delivery, Selection, Supplier, collect
 from provisioner.assemble.tree import StagedTree
 from provisioner.assemble.walk import Walk, unavailable_pins
 from provisioner.elf.stub import stub_library
 from provisioner.errors import IntegrityError
-from provisioner.plan import Artifact, Plan, cuda_version, release_numbers
-from provisioner.run import Run
+from provisioner.model.plan import Artifact, Plan
+from provisioner.model.versions import Identity, dotted, full_version, release_numbers
+from provisioner.report import Reporter
 from provisioner.store.facts import Facts
 
 # With a torch archive smaller than this, there is no wait to fill with other downloads.
@@ -34,19 +35,18 @@ _CPU_BUILD = _headers_and("c10")
 _CUT = _headers_and("c10", "torch_cpu")
 
 
-def fill_prefix(run: Run, plan: Plan, profile: str, root: Path) -> None:
-    with Supplier(run, plan, root.parent, donors=run.cache.prefixes) as supplier:
-        _PrefixMaker(run, plan, StagedTree(root), supplier).make(profile)
+def fill_prefix(fetcher: Fetcher, plan: Plan, profile: str, root: Path, reporter: Reporter) -> None:
+    _PrefixMaker(plan, StagedTree(root), fetcher, reporter).make(profile)
 
 
 class _PrefixMaker:
-    def __init__(self, run: Run, plan: Plan, tree: StagedTree, supplier: Supplier) -> None:
-        self._warn, self._plan, self._tree, self._supplier = run.reporter.warn, plan, tree, supplier
-        self._walk = Walk(plan, tree, self._order_libraries)
+    def __init__(self, plan: Plan, tree: StagedTree, fetcher: Fetcher, reporter: Reporter) -> None:
+        self._warn, self._plan, self._tree, self._fetcher = reporter.warn, plan, tree, fetcher
+        self._walk = Walk(plan, tree, self._fetch_libraries)
 
     def make(self, profile: str) -> None:
         plan, tree = self._plan, self._tree
-        if plan.platform.startswith("macos"):
+        if not plan.platform.system.is_gnu:
             self._gather_macos()
         elif profile == "build":
             self._gather_headers()
@@ -54,7 +54,7 @@ class _PrefixMaker:
             self._gather_everything()
         self._write_version()
         cxx11_abi = traits.cxx11_abi(tree.root, plan)
-        if plan.platform.startswith("linux"):
+        if plan.platform.system.is_gnu:
             self._add_links_and_stubs(profile)
         for wheel in plan.wheels:
             if entry := tree.artifacts.get(wheel.filename):
@@ -77,11 +77,11 @@ class _PrefixMaker:
     def _gather_everything(self) -> None:
         plan = self._plan
         likely = self._likely_wheels()
-        sizes = self._supplier.measure([] if plan.cut_from else [plan.torch, *likely])
-        self._supplier.require_space_for(sizes)
-        torch = self._order(plan.torch, _CUT if plan.cut_from else EVERYTHING)
+        sizes = self._fetcher.measure([] if plan.cut_from else [plan.torch, *likely])
+        self._fetcher.require_space_for(sizes)
+        torch = self._fetch(plan.torch, _CUT if plan.cut_from else EVERYTHING)
         for wheel in sorted(plan.wheels if likely else (), key=lambda wheel: -sizes.get(wheel, 0)):
-            self._order(wheel, EVERYTHING if wheel in likely else _HEADERS)
+            self._fetch(wheel, EVERYTHING if wheel in likely else _HEADERS)
         self._walk.add(torch.result())
         self._require("lib/libtorch_cpu.so")
         self._walk.run()
@@ -106,27 +106,27 @@ class _PrefixMaker:
 
     def _add_headers_of(self, wheels: list[Artifact]) -> None:
         # A download that was started in vain still has the headers.
-        started = {wheel for wheel in wheels if self._supplier.has_ordered(wheel, EVERYTHING)}
-        for delivery in collect(
-            self._order(wheel, EVERYTHING if wheel in started else _HEADERS) for wheel in wheels
+        started = {wheel for wheel in wheels if self._fetcher.has_started(wheel, EVERYTHING)}
+        for unpacked in collect(
+            self._fetch(wheel, EVERYTHING if wheel in started else _HEADERS) for wheel in wheels
         ):
-            for path in delivery.contents.paths:
+            for path in unpacked.contents.paths:
                 if not _HEADERS.wanted(path):
-                    delivery.contents.leave_out(path)
-            self._tree.add(delivery)
+                    unpacked.contents.leave_out(path)
+            self._tree.add(unpacked)
         self._warn_of_missing_headers()
 
     def _gather_headers(self) -> None:
         plan = self._plan
-        torch, selection = self._order(plan.torch, _BUILD if plan.is_cuda else _CPU_BUILD), _BUILD
+        torch, selection = self._fetch(plan.torch, _BUILD if plan.is_cuda else _CPU_BUILD), _BUILD
         if not plan.torch.is_wheel and "cudart" in (
             libraries.stem(path[4:]) for path in torch.result().contents.files
         ):
             selection = _HEADERS  # The zip has libcudart, so a full prefix never took the wheel's.
-        for delivery in collect(
-            [torch, *(self._order(wheel, selection) for wheel in plan.wheels if plan.is_cuda)]
+        for unpacked in collect(
+            [torch, *(self._fetch(wheel, selection) for wheel in plan.wheels if plan.is_cuda)]
         ):
-            self._walk.add(delivery)
+            self._walk.add(unpacked)
         if plan.is_cuda:
             if plan.unavailable and "cudart" not in map(libraries.stem, self._tree.library_names):
                 raise unavailable_pins(plan, "The build profile needs libcudart")
@@ -134,22 +134,22 @@ class _PrefixMaker:
 
     def _gather_macos(self) -> None:
         """No walk and no stubs: a macOS build is small and needs only what it brings."""
-        self._tree.add(self._order(self._plan.torch, EVERYTHING).result())
+        self._tree.add(self._fetch(self._plan.torch, EVERYTHING).result())
         self._require("lib/libtorch_cpu.dylib")
         is_affected = (2, 2) <= release_numbers(self._plan.version) < (2, 6) and not self._plan.torch.is_wheel
         if is_affected and "lib/libomp.dylib" not in self._tree:
             self._warn("this zip may need libomp.dylib, which it lacks. The wheel (--source index) has it.")
 
-    def _order(self, artifact: Artifact, selection: Selection) -> Future[Delivery]:
+    def _fetch(self, artifact: Artifact, selection: Selection) -> Future[Unpacked]:
         layout = libtorch_layout if artifact == self._plan.torch else nvidia_layout
-        return self._supplier.order(artifact, layout, selection)
+        return self._fetcher.start(artifact, layout, selection)
 
-    def _order_libraries(self, artifact: Artifact, names: list[str]) -> Future[Delivery]:
+    def _fetch_libraries(self, artifact: Artifact, names: list[str]) -> Future[Unpacked]:
         if not self._plan.cut_from:
-            return self._order(artifact, EVERYTHING)
+            return self._fetch(artifact, EVERYTHING)
         # A cut never touches a GPU, so it can do without what its libraries would open with dlopen.
         paths = {f"lib/{name}" for name in names}
-        return self._order(
+        return self._fetch(
             artifact, Selection(lambda path: path in paths or path.startswith("share/licenses/"), True)
         )
 
@@ -173,11 +173,9 @@ class _PrefixMaker:
         plan, tree = self._plan, self._tree
         if "build-version" in tree:
             stated = (tree.root / "build-version").read_text(encoding="utf-8-sig", errors="replace").strip()
-            version, _, label = stated.partition("+")
-            is_other_flavour = label.startswith(("cu", "cpu")) and not label.startswith(
-                plan.cut_from or plan.flavour
-            )
-            if release_numbers(version) != release_numbers(plan.version) or is_other_flavour:
+            held = Identity.parse(stated)
+            is_other_flavour = "+c" in stated and held.flavour != (plan.cut_from or plan.flavour)
+            if release_numbers(held.version) != release_numbers(plan.version) or is_other_flavour:
                 raise IntegrityError(
                     f"{plan.torch.filename} holds {stated[:80]}, not {plan}.",
                     "Try another --source or mirror.",
@@ -185,8 +183,7 @@ class _PrefixMaker:
             if not plan.cut_from:
                 return
             tree.remove("build-version")
-        label = "" if plan.platform.startswith("macos") else f"+{plan.flavour}"
-        tree.write("build-version", f"{plan.version}{label}\n".encode())
+        tree.write("build-version", f"{full_version(plan.version, plan.flavour, plan.platform)}\n".encode())
 
     def _add_links_and_stubs(self, profile: str) -> None:
         plan, tree = self._plan, self._tree
@@ -195,7 +192,7 @@ class _PrefixMaker:
             if elf.soname and libraries.is_shared(elf.soname):
                 tree.link(f"lib/{elf.soname}", name)
             if libraries.stem(name) == "nvrtc-builtins" and plan.is_cuda:
-                tree.link("lib/libnvrtc-builtins.so.{}.{}".format(*cuda_version(plan.flavour)), name)
+                tree.link(f"lib/libnvrtc-builtins.so.{dotted(plan.flavour.version)}", name)
         if profile == "build":
             if "lib/libc10.so" in tree:
                 tree.remove("lib/libc10.so")

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from provisioner.assemble.fetcher import EVERYTHING, Fetcher, collect
 from provisioner.assemble.layouts import toolkit_layout
-from provisioner.assemble.supplier import EVERYTHING, Supplier, collect
 from provisioner.assemble.tree import StagedTree
 from provisioner.errors import IntegrityError
-from provisioner.plan import Plan
-from provisioner.run import Run
+from provisioner.model.plan import Plan
 from provisioner.store.facts import Facts
 
 
-def fill_toolkit(run: Run, plan: Plan, root: Path) -> None:
+def fill_toolkit(fetcher: Fetcher, plan: Plan, root: Path) -> None:
     tree = StagedTree(root)
-    with Supplier(run, plan, root.parent, donors=run.cache.toolkits) as supplier:
-        for delivery in collect(supplier.order(part, toolkit_layout, EVERYTHING) for part in plan.compiler):
-            tree.add(delivery)
+    for unpacked in collect(fetcher.start(part, toolkit_layout, EVERYTHING) for part in plan.compiler):
+        tree.add(unpacked)
     if "bin/nvcc" not in tree:
         names = ", ".join(part.filename for part in plan.compiler)
         raise IntegrityError(f"None of {names} holds nvcc.", "Install a CUDA toolkit and set CUDA_HOME.")

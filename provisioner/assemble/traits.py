@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from provisioner.elf.reader import dynamic_strings, uses_cxx11_abi
-from provisioner.plan import Plan, release_numbers
+from provisioner.model.plan import Plan
+from provisioner.model.versions import release_numbers
 
 _CONFIG = "share/cmake/Torch/TorchConfig.cmake"
 
@@ -16,7 +17,7 @@ def cxx11_abi(tree: Path, plan: Plan) -> bool:
     if c10.exists() and (from_symbols := uses_cxx11_abi(dynamic_strings(c10))) is not None:
         return from_symbols
     stated = re.search(r"_GLIBCXX_USE_CXX11_ABI=(\d)", _text(tree / _CONFIG))
-    return stated[1] == "1" if stated and plan.platform.startswith("linux") else True
+    return stated[1] == "1" if stated and plan.platform.system.is_gnu else True
 
 
 def cxx_standard(tree: Path, plan: Plan) -> int:

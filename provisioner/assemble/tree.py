@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from provisioner import libraries
-from provisioner.assemble.supplier import Delivery
-from provisioner.assemble.unpack import make_folders
+from provisioner.archive.unpack import make_folders
+from provisioner.assemble.fetcher import Unpacked
 from provisioner.elf.stub import stub_library
+from provisioner.model.platform import Platform
 from provisioner.store.facts import FACTS, Facts
 from provisioner.store.manifest import OWN, Contents, Manifest, measure, write_manifest
 
@@ -32,9 +33,9 @@ class StagedTree:
             path[4:] for path in self._owners if path.startswith("lib/") and libraries.is_shared(path[4:])
         )
 
-    def add(self, delivery: Delivery) -> list[str]:
+    def add(self, unpacked: Unpacked) -> list[str]:
         """Move in what the tree lacks, and return the names of the new libraries."""
-        artifact, new = delivery.artifact, delivery.contents
+        artifact, new = unpacked.artifact, unpacked.contents
         bundled = {f"lib/{libraries.unhashed(name)}" for name in self.library_names}
         for path in new.paths:
             if path in self or path in bundled:
@@ -42,9 +43,9 @@ class StagedTree:
         if self._owners:
             make_folders(self.root, new.paths)
             for path in new.paths:
-                os.rename(f"{delivery.folder}/{path}", f"{self.root}/{path}")
+                os.rename(f"{unpacked.folder}/{path}", f"{self.root}/{path}")
         else:
-            delivery.folder.replace(self.root)
+            unpacked.folder.replace(self.root)
 
         kept = self.manifest.setdefault(artifact.filename, new)
         kept.files.update(new.files)
@@ -78,7 +79,7 @@ class StagedTree:
             if name.startswith("lib") and libraries.component_of_library(name):
                 self.link(f"lib/lib{libraries.stem(name)}.so", name)
 
-    def add_driver_stub(self, platform: str) -> None:
+    def add_driver_stub(self, platform: Platform) -> None:
         self.write("lib/stubs/libcuda.so", stub_library("libcuda.so.1", platform))
 
     def sizes(self, folders: Iterable[str]) -> dict[str, int]:

@@ -6,26 +6,26 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from provisioner import libraries, limits
-from provisioner.assemble.supplier import Delivery, collect
+from provisioner.assemble.fetcher import Unpacked, collect
 from provisioner.assemble.tree import StagedTree
 from provisioner.elf.closure import Closure
 from provisioner.errors import ProvisionError, Unavailable
-from provisioner.plan import Artifact, Plan
+from provisioner.model.plan import Artifact, Plan
 
 Needs = dict[str, list[str]]  # a library's name, and who needs it
-Order = Callable[[Artifact, list[str]], Future[Delivery]]
+Fetch = Callable[[Artifact, list[str]], Future[Unpacked]]
 
 
 class Walk:
-    def __init__(self, plan: Plan, tree: StagedTree, order: Order) -> None:
-        """`order` starts the delivery of an archive for the sake of the libraries named."""
-        self._plan, self._tree, self._order = plan, tree, order
+    def __init__(self, plan: Plan, tree: StagedTree, fetch: Fetch) -> None:
+        """`fetch` starts on an archive for the sake of the libraries named."""
+        self._plan, self._tree, self._fetch = plan, tree, fetch
         self.closure = Closure(tree.root / "lib", plan.platform)
         self._wheels = {libraries.component_of_project(wheel.name): wheel for wheel in plan.wheels}
         self._tried: set[tuple[Artifact, str]] = set()
 
-    def add(self, delivery: Delivery) -> None:
-        self.closure.scan(delivery.artifact.filename, self._tree.add(delivery))
+    def add(self, unpacked: Unpacked) -> None:
+        self.closure.scan(unpacked.artifact.filename, self._tree.add(unpacked))
 
     def run(self) -> None:
         self._drop_python_libraries()
@@ -33,15 +33,17 @@ class Walk:
         parts = {} if self._plan.cut_from else self.closure.missing_parts()
         for number in range(1, limits.PASSES + 2):
             needs = self.closure.missing() | (parts if number == 1 else {})
-            suppliers = self._suppliers(needs)
-            if not suppliers:
+            names_by_wheel = self._wheels_for(needs)
+            if not names_by_wheel:
                 return
             if number > limits.PASSES:
                 break
-            for delivery in collect(self._order(wheel, names) for wheel, names in suppliers.items()):
-                self.add(delivery)
-                needers = sorted({needer for name in suppliers[delivery.artifact] for needer in needs[name]})
-                entry = self._tree.artifacts[delivery.artifact.filename]
+            for unpacked in collect(self._fetch(wheel, names) for wheel, names in names_by_wheel.items()):
+                self.add(unpacked)
+                needers = sorted(
+                    {needer for name in names_by_wheel[unpacked.artifact] for needer in needs[name]}
+                )
+                entry = self._tree.artifacts[unpacked.artifact.filename]
                 entry.setdefault("pass", number)
                 entry.setdefault("needed_by", needers)
         raise ProvisionError(
@@ -60,10 +62,10 @@ class Walk:
         offered = set(self._tree.manifest[torch.filename].skipped)
         while names := [name for name in self.closure.missing() if f"lib/{name}" in offered]:
             offered -= {f"lib/{name}" for name in names}
-            self.add(self._order(torch, names).result())
+            self.add(self._fetch(torch, names).result())
 
-    def _suppliers(self, needs: Needs) -> dict[Artifact, list[str]]:
-        suppliers: dict[Artifact, list[str]] = {}
+    def _wheels_for(self, needs: Needs) -> dict[Artifact, list[str]]:
+        names_by_wheel: dict[Artifact, list[str]] = {}
         for name, needers in sorted(needs.items()):
             is_optional = all(map(libraries.is_plugin, needers))
             wheels = [
@@ -73,8 +75,8 @@ class Walk:
                 raise self._unmet(name, needers)
             for wheel in wheels:
                 self._tried.add((wheel, name))
-                suppliers.setdefault(wheel, []).append(name)
-        return suppliers
+                names_by_wheel.setdefault(wheel, []).append(name)
+        return names_by_wheel
 
     def _candidates(self, name: str, is_optional: bool) -> list[Artifact]:
         if component := libraries.component_of_library(name):

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from provisioner import libraries
 from provisioner.elf.linkage import follow_dlopen, is_optional
-from provisioner.elf.loader import Node, Process
+from provisioner.elf.loader import Node, Process, Rule
 from provisioner.elf.reader import dynamic_strings, glibc_needed
 from provisioner.elf.stub import is_stub
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.store.facts import read_facts
 
-_SYSTEM_RULES = ("ld.so.cache", "default folder", "interpreter")
+_SYSTEM_RULES = (Rule.CACHE, Rule.DEFAULT, Rule.INTERPRETER)
 
 
 @dataclass
@@ -124,7 +124,7 @@ def _place(node: Node, prefix: Path, contents: BundleContents) -> None:
         contents.driver.add(node.name)
     elif node.path and node.parent and libraries.is_glibc(node.name):
         contents.system.add(node.name)  # Whichever rule found it: it must match the target's loader.
-    elif node.path is None or (node.parent and node.rule in _SYSTEM_RULES):
+    elif node.path is None or (node.parent and node.route.rule in _SYSTEM_RULES):
         is_vendors = libraries.component_of_library(node.name) or libraries.is_torch(node.name)
         if not is_optional(node) and (node.path is None or is_vendors):
             raise _not_from_prefix(node)

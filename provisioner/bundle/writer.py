@@ -12,7 +12,7 @@ from pathlib import Path
 from provisioner.bundle.contents import BundleContents
 from provisioner.elf.reader import read_elf
 from provisioner.errors import ProvisionError
-from provisioner.resolve.libc import dotted
+from provisioner.model.versions import dotted
 from provisioner.store.cache import in_use
 from provisioner.store.manifest import problem_with, read_manifest
 from provisioner.store.writer import require_space

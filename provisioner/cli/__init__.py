@@ -13,6 +13,7 @@ import click
 from provisioner.about import DISTRIBUTION, VERSION
 from provisioner.errors import ProvisionError, UsageError, explaining_os_errors
 from provisioner.report import printable
+from provisioner.settings.model import require_supported_system
 
 # Each command's module is imported only when it runs.
 _COMMANDS = {
@@ -89,6 +90,7 @@ def provision() -> None:
     Shell completion (bash; zsh and fish have zsh_source and fish_source):
       eval "$(_PROVISION_COMPLETE=bash_source provision)"
     """
+    require_supported_system()
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def bundle_command(
     """
     from provisioner.bundle.contents import gather
     from provisioner.bundle.writer import write_bundle
-    from provisioner.resolve.libc import dotted
+    from provisioner.model.versions import dotted
 
     destination = values.path(folder, Path.cwd()).resolve()
     contents = gather([elf_file(binary) for binary in binaries], [pattern.strip() for pattern in exclude])

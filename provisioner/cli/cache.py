@@ -7,16 +7,17 @@ from typing import Any
 import click
 
 from provisioner import flow
+from provisioner.ci import warm
 from provisioner.cli.options import SELECTION, SOURCES, json_option, settings_options, upgrade_option
 from provisioner.cli.terminal import output, output_json, show, table, terminal
 from provisioner.cli.upkeep import list_command, prune_command, verify_command
 from provisioner.errors import ProvisionError, explaining_os_errors
+from provisioner.lock.file import required_lock
 from provisioner.report import human_size
-from provisioner.resolve.lockfile import required_lock
-from provisioner.resolve.want import Want
+from provisioner.resolve.query import Query
 from provisioner.settings import values
+from provisioner.settings.matrix import AXES
 from provisioner.settings.model import load_settings
-from provisioner.team import matrix
 
 
 @click.group("cache", commands=[list_command, verify_command, prune_command])
@@ -43,7 +44,7 @@ def dir_command(**given: Any) -> None:
 
 @cache_command.command("warm")
 @click.argument("versions", metavar="[VERSION]...", nargs=-1)
-@settings_options(SELECTION, repeated=matrix.AXES)
+@settings_options(SELECTION, repeated=AXES)
 @upgrade_option
 @json_option
 def warm_command(versions: tuple[str, ...], as_json: bool, **given: Any) -> None:
@@ -59,23 +60,23 @@ def warm_command(versions: tuple[str, ...], as_json: bool, **given: Any) -> None
     rows: list[tuple[str, str, str]] = []
     results: list[dict[str, Any]] = []
     with terminal() as reporter:
-        entries = list(matrix.entries({**given, "torch": (*versions, *given["torch"])}))
+        entries = list(warm.entries({**given, "torch": (*versions, *given["torch"])}))
         # A full CUDA prefix can give the others most of their files, so those come first.
         for entry in sorted(
             entries, key=lambda entry: (entry.settings.profile != "full", not entry.may_be_cuda)
         ):
             settings = entry.settings
-            asked = f"torch {entry.choice.plan}" if entry.choice else str(Want(settings))
+            asked = f"torch {entry.choice.plan}" if entry.choice else str(Query(settings))
             try:
                 with explaining_os_errors():
                     outcome = flow.obtain(settings, reporter, entry.choice)
             except ProvisionError as error:
                 reporter.warn(f"{asked} failed. {error}")
-                rows.append((asked, settings.profile, f"failed: {str(error).splitlines()[0]}"))
+                rows.append((asked, settings.profile, f"failed: {error.cause.splitlines()[0]}"))
                 results.append({"request": asked, "profile": settings.profile, "error": str(error)})
                 continue
             if not entry.choice:
-                matrix.warn_if_auto_gave_cpu(settings, outcome.choice.plan, reporter)
+                Query(settings).warn_if_auto_gave_cpu(outcome.choice.plan, reporter)
             result = "cached" if outcome.was_cached else f"downloaded {human_size(outcome.downloaded_bytes)}"
             rows.append((f"torch {outcome.choice.plan}", settings.profile, result))
             results.append({"request": asked, "error": None, **outcome_json(outcome)})
@@ -88,7 +89,7 @@ def warm_command(versions: tuple[str, ...], as_json: bool, **given: Any) -> None
 
 @cache_command.command("key")
 @click.argument("versions", metavar="[VERSION]...", nargs=-1)
-@settings_options(SELECTION, repeated=matrix.AXES)
+@settings_options(SELECTION, repeated=AXES)
 @upgrade_option
 def key_command(versions: tuple[str, ...], **given: Any) -> None:
     """Print a key for what `warm` would fill with the same options.
@@ -98,7 +99,7 @@ def key_command(versions: tuple[str, ...], **given: Any) -> None:
       provision cache key --locked --nvcc
     """
     with terminal() as reporter:
-        output(matrix.cache_key({**given, "torch": (*versions, *given["torch"])}, reporter))
+        output(warm.cache_key({**given, "torch": (*versions, *given["torch"])}, reporter))
 
 
 @cache_command.command("mirror")
@@ -113,10 +114,10 @@ def mirror_command(folder: str, **given: Any) -> None:
     """
     from pathlib import Path
 
-    from provisioner.team.mirror import write_mirror
+    from provisioner.ci.mirror import write_mirror
 
     settings, destination = load_settings(given), values.path(folder, Path.cwd())
-    lock = required_lock(settings.lock_path, "A mirror")
+    lock = required_lock(settings, "A mirror")
     with terminal() as reporter:
         files = write_mirror(lock, destination, settings, reporter)
         reporter.note(f"Mirrored {len(files)} files, {human_size(sum(file.size or 0 for file in files))}")

@@ -35,7 +35,7 @@ def doctor_command(binary: str | None, as_json: bool, **given: Any) -> None:
     from provisioner.resolve.host import host_graphics
 
     settings, graphics = load_settings(given), host_graphics()
-    auto = machine.describe_auto(settings, graphics)
+    auto = machine.describe_auto(settings)
     findings = machine.host_findings(settings, graphics, auto)
     root = None
     if binary:
@@ -83,7 +83,7 @@ def _host_lines(report: dict[str, Any]) -> Iterator[str]:
 def _tree_lines(node: Node, indent: str = "") -> Iterator[str]:
     for child in node.children:
         is_last = child is node.children[-1]
-        rule = f"dlopen, {child.rule}" if child.opened else child.rule
+        rule = f"dlopen, {child.route}" if child.opened else child.route
         place = f" => {os.path.normpath(child.path.parent)}" if child.path else ""
         yield f"{indent}{'`--' if is_last else '|--'} {child.name}{place} [{rule}]"
         yield from _tree_lines(child, indent + ("    " if is_last else "|   "))
@@ -91,7 +91,13 @@ def _tree_lines(node: Node, indent: str = "") -> Iterator[str]:
 
 def _tree_json(node: Node) -> dict[str, Any]:
     children = [_tree_json(child) for child in node.children]
-    return {"name": node.name, "path": node.path, "rule": node.rule, "dlopen": node.opened, "loads": children}
+    return {
+        "name": node.name,
+        "path": node.path,
+        "rule": str(node.route),
+        "dlopen": node.opened,
+        "loads": children,
+    }
 
 
 def _verdict(report: dict[str, Any]) -> Iterator[str]:

@@ -13,9 +13,10 @@ from provisioner import flow
 from provisioner.cli.options import SELECTION, settings_options, upgrade_option, with_version
 from provisioner.cli.terminal import output, output_json, terminal
 from provisioner.emit import formats, pkgconfig
-from provisioner.emit.flags import BuildFlags, build_flags, refuse_to_link_stubs
+from provisioner.emit.flags import BuildFlags, refuse_to_link_stubs
 from provisioner.report import Reporter
-from provisioner.settings.model import Settings, load_settings
+from provisioner.settings.installers import VARIABLES
+from provisioner.settings.model import OPTIONS, Layer, Settings, load_settings, settings_files
 from provisioner.store.cache import Cache, in_use
 from provisioner.urls import shown
 
@@ -23,7 +24,6 @@ _TEXT_FORMATS = {
     "cflags": formats.cflags,
     "ldflags": formats.ldflags,
     "pkg-config": pkgconfig.pc_file,
-    "cargo": formats.cargo,
     "cabal": formats.cabal,
     "auditwheel": formats.auditwheel,
 }
@@ -52,12 +52,16 @@ def emit_command(format_name: str, version: str | None, shell: str, **given: Any
     settings = load_settings(with_version(given, version))
     if format_name in ("ldflags", "cargo", "cabal"):
         refuse_to_link_stubs(settings.profile)
-    if format_name == "auditwheel" and settings.origin("profile") == "default":
+    if format_name == "auditwheel" and settings.comes_from("profile", Layer.DEFAULT):
         settings = load_settings({**with_version(given, version), "profile": "build"})  # Names are enough.
     with terminal() as reporter:
-        outcome, flags = _provision(settings, reporter)
+        outcome = _provision(settings, reporter)
+        flags = outcome.flags
         if format_name in _TEXT_FORMATS:
             output(_TEXT_FORMATS[format_name](flags))
+        elif format_name == "cargo":
+            variables = (*(option.variable for option in OPTIONS.values()), *VARIABLES)
+            output(formats.cargo(flags, variables, settings_files(settings)))
         elif format_name == "json":
             output_json(_as_json(outcome, flags))
         elif format_name == "cmake":
@@ -86,7 +90,7 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
 
     settings = load_settings(given)
     with terminal() as reporter, ExitStack() as locks:
-        _, flags = _provision(settings, reporter)
+        flags = _provision(settings, reporter).flags
         for tree in filter(None, (flags.prefix, flags.cuda_home)):
             os.set_inheritable(locks.enter_context(in_use(tree)), True)
         environment = applied(_variables(settings, flags, reporter, printed=False))
@@ -106,13 +110,13 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
             )  # As in sh.
 
 
-def _provision(settings: Settings, reporter: Reporter) -> tuple[flow.Outcome, BuildFlags]:
+def _provision(settings: Settings, reporter: Reporter) -> flow.Outcome:
     outcome = flow.obtain(settings, reporter)
     if not outcome.was_cached:
         from provisioner.cli.summary import outcome_lines
 
         reporter.note("\n".join(outcome_lines(outcome)))
-    return outcome, build_flags(outcome.path, outcome.facts, outcome.cuda_home)
+    return outcome
 
 
 def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, printed: bool) -> dict[str, str]:

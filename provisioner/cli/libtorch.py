@@ -40,4 +40,4 @@ def libtorch_command(version: str | None, dry_run: bool, as_json: bool, **given:
     elif dry_run:
         show(*summary.plan_lines(choice, settings))
     else:
-        output(outcome.path)
+        output(outcome.flags.prefix)

@@ -8,10 +8,12 @@ import click
 
 from provisioner.cli.options import SOURCES, json_option, settings_options, with_version
 from provisioner.cli.terminal import output_json, show, table, terminal
-from provisioner.plan import PROFILES, release_numbers
-from provisioner.resolve.want import Want
+from provisioner.model.flavour import Flavour
+from provisioner.model.plan import PROFILES
+from provisioner.model.versions import newest_first
+from provisioner.resolve.query import Query
 from provisioner.settings import values
-from provisioner.settings.model import FLAG, load_settings
+from provisioner.settings.model import Layer, load_settings
 from provisioner.store.cache import Cache
 
 
@@ -27,37 +29,42 @@ def list_command(version: str | None, as_json: bool, **given: Any) -> None:
       provision list
       provision list '>=2.8' --flavour cu128
     """
-    from provisioner.run import open_run
+    from provisioner.resolve.resolver import Resolver
+    from provisioner.sources.connect import connect
 
     settings = load_settings(with_version(given, version))
     # A project's own choice must not hide what else there is.
-    specifier = settings.torch if settings.origin("torch") == FLAG else ""
-    flavour = settings.flavour if settings.origin("flavour") == FLAG else "auto"
-    want, cache = Want(settings), Cache(settings.cache_dir)
-    with terminal() as reporter, open_run(settings, reporter, planning=True) as run:
-        survey = run.resolver(want).survey()
-        offered = survey.builds([release for release in survey.versions if values.allows(specifier, release)])
-    cached: dict[tuple[str, str], set[str]] = {}
+    specifier = settings.torch if settings.comes_from("torch", Layer.FLAG) else ""
+    flavour = settings.flavour if settings.comes_from("flavour", Layer.FLAG) else None
+    query, cache = Query(settings), Cache(settings.cache_dir)
+    with terminal() as reporter, connect(settings, reporter, planning=True) as (catalog, _):
+        listing = Resolver(query, catalog).listing()
+        offered = listing.builds(
+            [release for release in listing.versions if values.allows(specifier, release)]
+        )
+    cached: dict[tuple[str, Flavour], set[str]] = {}
     for plan in cache.plans():
-        if plan.platform == want.platform and values.allows(specifier, plan.version):
+        if plan.platform == query.platform and values.allows(specifier, plan.version):
             offered.setdefault(plan.version, {}).setdefault(plan.flavour, "the cache")
-            profiles = {profile for profile in PROFILES if cache.whole(cache.prefix(plan, profile))}
+            profiles = {profile for profile in PROFILES if cache.whole(cache.prefix(plan, profile), plan)}
             cached.setdefault((plan.version, plan.flavour), set()).update(profiles)
-    builds = [
+    builds: list[dict[str, Any]] = [
         {
             "version": release,
             "flavour": name,
             "source": source,
             "cached": sorted(cached.get((release, name), ())),
         }
-        for release in sorted(offered, key=release_numbers, reverse=True)
+        for release in newest_first(offered)
         for name, source in sorted(offered[release].items())
-        if flavour in ("auto", name)
+        if flavour in (None, name)
     ]
     if as_json:
-        output_json({"platform": want.platform, "builds": builds})
+        output_json({"platform": query.platform, "builds": builds})
     elif not builds:
-        show(f"No build for {want.platform} matches. See all with `provision list`, or try another --source.")
+        show(
+            f"No build for {query.platform} matches. See all with `provision list`, or try another --source."
+        )
     else:
         rows = [
             (build["version"], build["flavour"], build["source"], " ".join(build["cached"]))

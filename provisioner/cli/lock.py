@@ -8,9 +8,8 @@ import click
 
 from provisioner.cli.options import SELECTION, settings_options
 from provisioner.cli.terminal import output, terminal
-from provisioner.settings.model import load_settings
+from provisioner.settings.matrix import AXES, combinations
 from provisioner.store.cache import replace_text
-from provisioner.team.matrix import AXES
 
 
 @click.command("lock")
@@ -28,17 +27,18 @@ def lock_command(versions: tuple[str, ...], dry_run: bool, **given: Any) -> None
       provision lock --torch 2.9.1 --flavour cpu --flavour cu128
       provision lock --upgrade
     """
-    from provisioner.team.locking import make_lock
+    from provisioner.lock.make import make_lock
 
     with terminal() as reporter:
-        lock = make_lock({**given, "torch": (*versions, *given["torch"])}, reporter)
-        path, text = load_settings().lock_path, lock.to_text()
+        asked = combinations({**given, "torch": (*versions, *given["torch"])})
+        lock = make_lock(asked, reporter)
+        path, text = asked[0].lock_path, lock.to_text()
         if dry_run:
             output(text.removesuffix("\n"))
             return
-        is_current = given["locked"] or (path.exists() and path.read_text(encoding="utf-8-sig") == text)
+        is_current = asked[0].locked or (path.exists() and path.read_text(encoding="utf-8-sig") == text)
         if not is_current:
-            replace_text(path, text)
+            replace_text(path.resolve(), text)  # Several projects may link to one lock.
         builds = (
             f"  torch {plan}" + (f", cut from the {plan.cut_from} build" if plan.cut_from else "")
             for plan in lock.plans

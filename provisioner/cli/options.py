@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import click
 
 from provisioner.errors import UsageError
-from provisioner.plan import PLATFORMS, PROFILES
+from provisioner.model.plan import PROFILES
+from provisioner.model.platform import PLATFORMS
 from provisioner.settings import values
 from provisioner.settings.model import OPTIONS, RUNTIMES, SOURCE_KINDS
 
@@ -18,9 +19,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 SOURCES = ("source", "index_url", "find_links", "pytorch_url", "conda_url", "cache_dir", "offline", "timeout")
 SELECTION = ("torch", "flavour", "profile", "nvcc", "platform", "archive", *SOURCES, "locked")
 _COMPLETIONS = {
-    "flavour": ("auto", "cpu", *values.KNOWN_FLAVOURS),
+    "flavour": values.FLAVOUR_NAMES,
     "profile": PROFILES,
-    "platform": PLATFORMS,
+    "platform": tuple(PLATFORMS),
     "source": SOURCE_KINDS,
     "runtime": RUNTIMES,
 }

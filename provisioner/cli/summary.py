@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from provisioner.cli.terminal import table
-from provisioner.emit.flags import build_flags
 from provisioner.flow import Outcome
 from provisioner.libraries import component_of_project
-from provisioner.plan import Artifact, Plan
+from provisioner.model.plan import Artifact, Plan
 from provisioner.report import human_size
-from provisioner.resolve.want import Choice
+from provisioner.resolve.query import Choice
 from provisioner.settings.model import Settings
 from provisioner.store.cache import Cache
 
 
+class _Use(Enum):
+    WHOLE = "whole"
+    IF_NEEDED = "whole, if a library needs it"
+    FOR_NVCC = "whole, for nvcc"
+    IN_PART = "in part"
+    HEADERS = "in part, for its headers"
+    PART_IF_NEEDED = "in part, if a library needs it"
+
+
 def outcome_lines(outcome: Outcome) -> list[str]:
-    lines = _heading(outcome.choice, outcome.facts.profile)
+    lines = _heading(outcome.choice, outcome.flags.profile)
     if outcome.was_cached:
         return [*lines, "Already in the cache"]
-    torch, *wheels = outcome.facts.artifacts
+    torch, *wheels = outcome.facts[0].artifacts
     rows = []
     for wheel in sorted((wheel for wheel in wheels if wheel["pass"]), key=lambda wheel: wheel["pass"]):
         needers = ", ".join(wheel["needed_by"][:3]) + (", ..." if len(wheel["needed_by"]) > 3 else "")
@@ -28,14 +37,13 @@ def outcome_lines(outcome: Outcome) -> list[str]:
     lines += [f"  libtorch  {torch['filename']}", *(f"  {line}" for line in table(rows))]
     if headers := [component_of_project(wheel["name"]) for wheel in wheels if not wheel["pass"]]:
         lines.append(f"  headers   {', '.join(headers)}")
-    if outcome.cuda_home:
-        lines.append(f"  nvcc      {outcome.cuda_home}")
+    if outcome.flags.cuda_home:
+        lines.append(f"  nvcc      {outcome.flags.cuda_home}")
     return [*lines, f"Downloaded {human_size(outcome.downloaded_bytes)}"]
 
 
 def outcome_json(outcome: Outcome) -> dict[str, Any]:
-    flags = build_flags(outcome.path, outcome.facts, outcome.cuda_home)
-    used = (*outcome.facts.artifacts, *(outcome.compiler.artifacts if outcome.compiler else ()))
+    flags, used = outcome.flags, [entry for facts in outcome.facts for entry in facts.artifacts]
     artifacts: dict[str, dict[str, Any]] = {}
     for entry in used:
         artifacts.setdefault(entry["filename"], {key: entry[key] for key in entry if key != "record_sha256"})
@@ -55,11 +63,12 @@ def plan_lines(choice: Choice, settings: Settings) -> list[str]:
     plan = choice.plan
     planned = _planned(plan, settings)
     rows = [
-        (file.filename, human_size(file.size) if file.size else "?", use) for file, use in planned.items()
+        (file.filename, human_size(file.size) if file.size else "?", use.value)
+        for file, use in planned.items()
     ]
     lines = [*_heading(choice, settings.profile), *(f"  {line}" for line in table(rows))]
     lines += [f"  No source has {pin}" for pin in plan.unavailable]
-    whole = [file for file, use in planned.items() if not use.startswith("in part")]
+    whole = [file for file, use in planned.items() if use in (_Use.WHOLE, _Use.IF_NEEDED, _Use.FOR_NVCC)]
     total = human_size(sum(file.size or 0 for file in whole))
     if not all(file.size for file in whole):
         total += ", and files whose size their index does not give,"
@@ -86,17 +95,17 @@ def plan_json(choice: Choice, settings: Settings) -> dict[str, Any]:
     return _common(choice, _prefix(choice.plan, settings), settings.profile) | unknown | {"artifacts": files}
 
 
-def _planned(plan: Plan, settings: Settings) -> dict[Artifact, str]:
-    in_part = (settings.profile == "build" and plan.platform.startswith("linux")) or plan.cut_from
-    planned = {plan.torch: "in part" if in_part and plan.torch.is_wheel and plan.torch.sha256 else "whole"}
+def _planned(plan: Plan, settings: Settings) -> dict[Artifact, _Use]:
+    in_part = (settings.profile == "build" and plan.platform.system.is_gnu) or plan.cut_from
+    planned = {
+        plan.torch: _Use.IN_PART if in_part and plan.torch.is_wheel and plan.torch.sha256 else _Use.WHOLE
+    }
     for wheel in plan.wheels:
-        if plan.is_cuda and (in_part or wheel.name in plan.unpinned):
-            planned[wheel] = "in part, for its headers"
-        elif plan.is_cuda:
-            planned[wheel] = "whole, if a library needs it"
+        if plan.is_cuda:
+            planned[wheel] = _Use.HEADERS if in_part or wheel.name in plan.unpinned else _Use.IF_NEEDED
         elif settings.profile == "full":
-            planned[wheel] = "in part, if a library needs it"
-    return planned | dict.fromkeys(plan.compiler if settings.nvcc else (), "whole, for nvcc")
+            planned[wheel] = _Use.PART_IF_NEEDED
+    return planned | dict.fromkeys(plan.compiler if settings.nvcc else (), _Use.FOR_NVCC)
 
 
 def _prefix(plan: Plan, settings: Settings) -> Path | None:

@@ -13,9 +13,8 @@ from provisioner import flow
 from provisioner.cli.options import SOURCES, json_option, settings_options
 from provisioner.cli.terminal import output_json, show, table, terminal
 from provisioner.errors import ProvisionError, explaining_os_errors
-from provisioner.plan import PROFILES
+from provisioner.lock.file import required_lock
 from provisioner.report import human_size
-from provisioner.resolve.lockfile import required_lock
 from provisioner.settings import values
 from provisioner.settings.model import load_settings
 from provisioner.store.cache import Cache
@@ -144,10 +143,8 @@ def prune_command(
 
     settings, keep = load_settings(given), None
     if ci:
-        plans = required_lock(settings.lock_path, "--ci").plans
-        keep = frozenset(
-            name for plan in plans for name in (*map(plan.prefix_name, PROFILES), plan.toolkit_name)
-        )
+        cache, plans = Cache(settings.cache_dir), required_lock(settings, "--ci").plans
+        keep = frozenset(tree.name for plan in plans for tree in cache.trees_of(plan).values())
     with terminal() as reporter:
         pruned = prune(
             Writer(Cache(settings.cache_dir), reporter), Policy(older_than, max_size, keep, force, dry_run)

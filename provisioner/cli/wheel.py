@@ -33,9 +33,9 @@ def wheel_command(project: str, folder: str, python: str, **given: Any) -> None:
       provision wheel torchsort==0.1.10 --torch 2.9.1 --flavour cu128 -o dist
       provision wheel . --python ~/venvs/train
     """
-    from provisioner.backend.isolated import BuildEnvironment, pip_settings
-    from provisioner.backend.sdists import source_folder
     from provisioner.emit.environment import as_variables
+    from provisioner.extension.isolated import BuildEnvironment, pip_settings
+    from provisioner.extension.sdists import source_folder
 
     settings = load_settings(given)
     destination = values.path(folder, Path.cwd())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -11,13 +10,14 @@ from provisioner import libraries
 from provisioner.doctor.findings import Finding
 from provisioner.doctor.machine import gpu_findings
 from provisioner.elf.linkage import follow_dlopen, is_optional
-from provisioner.elf.loader import Node, Process
-from provisioner.elf.reader import MACHINES, dynamic_strings, glibc_needed, uses_cxx11_abi
+from provisioner.elf.loader import Node, Process, Rule
+from provisioner.elf.reader import dynamic_strings, glibc_needed, uses_cxx11_abi
 from provisioner.elf.stub import is_stub
+from provisioner.emit.linkers import is_anchored
 from provisioner.errors import UsageError
+from provisioner.model.versions import Identity, dotted
 from provisioner.resolve import host
 from provisioner.resolve.host import Graphics
-from provisioner.resolve.libc import dotted
 
 _RELINK = "Link it again with `provision emit ldflags`, or under `provision exec`."
 _PROVISION_AGAIN = f"If its prefix was pruned, provision that build again. {_RELINK}"
@@ -28,7 +28,7 @@ class Examination:
     def __init__(self, path: Path, library_path: str) -> None:
         self.process = Process(path, library_path)
         assert self.process.root.elf
-        if self.process.root.elf.machine != MACHINES.get(host.host_platform()):
+        if self.process.root.elf.machine != host.host_platform().processor.elf_name:
             raise UsageError(
                 f"{path} is for another processor.", "Examine it on the machine that will run it."
             )
@@ -64,10 +64,11 @@ class Examination:
             self._dropped_cuda,
             self._mixed_abi,
             self._old_glibc,
+            self._relative_paths,
         )
         found = [finding for check in checks for finding in check()]
-        if "torch_cuda" in self._torch and graphics.gpus and (build := self._build()):
-            found += gpu_findings(*build, graphics)
+        if "torch_cuda" in self._torch and graphics.gpus and (build := self._build()) and build.flavour:
+            found += gpu_findings(build.version, build.flavour, graphics)
         return found
 
     def _missing(self) -> Iterator[Finding]:
@@ -90,10 +91,7 @@ class Examination:
         # Under one SONAME only the first is loaded, though another library's search leads elsewhere.
         for node, _ in self._loaded:
             for name in filter(libraries.is_torch, node.elf.needed if node.elf else ()):
-                own = next(
-                    (hit for hit in self.process.search(node, name) if hit[2].endswith(f" of {node.name}")),
-                    None,
-                )
+                own = next((hit for hit in self.process.search(node, name) if hit[2].holder is node), None)
                 if own and self._home and not _same_file(own[0], self._home / name):
                     examples.setdefault(
                         own[0].resolve().parent, f"{libraries.stem(name)}, wanted by {node.name}"
@@ -112,13 +110,13 @@ class Examination:
             if not libraries.component_of_library(node.name) or self._is_at_home(path):
                 continue
             own = self._home / node.name if self._home and (self._home / node.name).exists() else None
-            if node.rule == "LD_LIBRARY_PATH" and (meant := own or self._shadowed_by(node, path)):
+            if node.route.rule is Rule.LIBRARY_PATH and (meant := own or self._shadowed_by(node, path)):
                 message = (
                     f"{node.name} comes from {path.parent} through LD_LIBRARY_PATH, in place of {meant}."
                 )
                 yield Finding("shadowed-library", message, f"Take {path.parent} off LD_LIBRARY_PATH.")
             elif self._home:
-                message = f"{node.name} comes from {path.parent} ({node.rule}), outside the libtorch in {self._home}."
+                message = f"{node.name} comes from {path.parent} ({node.route}), outside the libtorch in {self._home}."
                 fix = _RELINK if own else f"Its version is not one that this torch pins. {_RELINK}"
                 yield Finding("outside-prefix", message, fix)
 
@@ -166,14 +164,24 @@ class Examination:
                 "old-glibc", message, "Run it on a newer system, or build it on one as old as this."
             )
 
+    def _relative_paths(self) -> Iterator[Finding]:
+        for node, path in self._loaded:
+            entries = (*node.elf.rpath, *(node.elf.runpath or ())) if node.elf else ()
+            if not self._is_at_home(path) and (bad := [entry for entry in entries if not is_anchored(entry)]):
+                what = f"the relative entry {bad[0]!r}" if bad[0] else "an empty entry"
+                yield Finding(
+                    "relative-rpath",
+                    f"The rpath of {node.name} has {what}, so it loads libraries from wherever it is run.",
+                    "Link it with absolute folders or $ORIGIN. CMake and Meson pad the rpath in their build "
+                    "folders, so run the installed copy.",
+                )
+
     def _shadowed_by(self, node: Node, path: Path) -> Path | None:
         """The file that the requester's own RUNPATH leads to, where LD_LIBRARY_PATH got in first."""
-        if node.rule != "LD_LIBRARY_PATH" or not node.parent:
+        if node.route.rule is not Rule.LIBRARY_PATH or not node.parent:
             return None
-        hits = (
-            hit for hit, _, rule in self.process.search(node.parent, node.name) if rule.startswith("RUNPATH")
-        )
-        meant = next(hits, None)
+        hits = self.process.search(node.parent, node.name)
+        meant = next((hit for hit, _, route in hits if route.rule is Rule.RUNPATH), None)
         return None if meant is None or _same_file(meant, path) else meant
 
     def _is_at_home(self, path: Path) -> bool:
@@ -188,14 +196,11 @@ class Examination:
     def _is_stub(self, path: Path) -> bool:
         return path.stat().st_size < 4096 and is_stub(path.read_bytes())
 
-    def _build(self) -> tuple[str, str] | None:
-        """The version and flavour of a prefix, an unpacked zip or pip's torch."""
-        for name in ("build-version", "version.py") if self._home else ():
-            file = (self._home or Path()).parent / name
-            if file.is_file() and (
-                found := re.search(r"(\d[\w.]*)\+(cu\d{3})", file.read_text(errors="replace"))
-            ):
-                return found[1], found[2]
+    def _build(self) -> Identity | None:
+        """That of a prefix, an unpacked zip or pip's torch."""
+        for name, parse in (("build-version", Identity.parse), ("version.py", Identity.from_version_py)):
+            if self._home and (file := self._home.parent / name).is_file():
+                return parse(file.read_text(encoding="utf-8-sig", errors="replace"))
         return None
 
 

@@ -5,17 +5,22 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from typing import Any
 
 from provisioner.doctor.findings import Finding
-from provisioner.plan import release_numbers
+from provisioner.errors import Unavailable
+from provisioner.lock.lookup import from_lock
+from provisioner.model.flavour import CPU, KNOWN_FLAVOURS, Flavour
+from provisioner.model.versions import dotted, release_numbers
+from provisioner.report import Reporter
 from provisioner.resolve import host, releases
 from provisioner.resolve.host import Graphics
-from provisioner.resolve.libc import dotted
-from provisioner.resolve.lockfile import read_lock
-from provisioner.resolve.want import Want
+from provisioner.resolve.query import Query
+from provisioner.resolve.remembered import from_cache
 from provisioner.settings import values
 from provisioner.settings.model import OPTIONS, Settings
+from provisioner.store.cache import Cache
 from provisioner.urls import shown
 
 
@@ -39,38 +44,34 @@ def describe_settings(settings: Settings) -> dict[str, dict[str, Any]]:
         value = getattr(settings, name)
         if value and option.parse in (values.location, values.locations):
             value = " ".join(map(shown, value if isinstance(value, tuple) else [value]))
-        described[option.key] = {"value": None if value == "" else value, "origin": settings.origin(name)}
+        value = (value or "auto") if name == "flavour" else value
+        described[option.key] = {
+            "value": None if value == "" else value,
+            "origin": settings.origin(name).shown,
+        }
     return described
 
 
-def describe_auto(settings: Settings, graphics: Graphics) -> dict[str, Any]:
-    """By the lock, or else by the table of releases; `provision libtorch --dry-run` asks the sources."""
-    platform = settings.platform or host.host_platform()
-    lock = read_lock(settings.lock_path)
-    plans = [plan for plan in lock.plans if plan.platform == platform] if lock else []
-    builds = [(plan.version, plan.flavour) for plan in plans if values.allows(settings.torch, plan.version)]
-    basis = [f"choosing among the builds of {settings.lock_path}"] if builds else []
-    if not builds:
-        builds = [
-            (version, flavour)
-            for version in _versions(settings)
-            for flavour in releases.usual_flavours(version)
-        ]
-        builds += [(version, "cpu") for version in _versions(settings)]
-    builds.sort(key=lambda build: (release_numbers(build[0]), build[1]), reverse=True)
-    cuda = [build for build in builds if build[1] != "cpu"]
-    if not graphics.gpus or not cuda:
-        reasons = [*basis, graphics.trouble or "no NVIDIA GPU"] if not graphics.gpus else basis
-        is_cuda = cuda and (len(cuda) == len(builds) or Want(settings).cuda_required)
-        flavour = (cuda[0][1] if basis else releases.usual_index_flavour(cuda[0][0])) if is_cuda else "cpu"
-        return {"flavour": flavour, "reasons": reasons}
-    reasons = basis
-    for version, flavour in cuda:
-        reason = releases.why_unusable(version, flavour, platform, graphics)
-        reasons.append(reason or f"{flavour} of torch {version} suits the driver and every GPU")
-        if reason is None:
-            return {"flavour": flavour, "reasons": list(dict.fromkeys(reasons))}
-    return {"flavour": None, "reasons": list(dict.fromkeys(reasons))}
+def describe_auto(settings: Settings) -> dict[str, Any]:
+    """By the lock or the cache, as a run would. Where that would ask the sources, by the table of releases."""
+    query = Query(replace(settings, flavour=None, locked=False))
+    auto, flavour = query.auto, None
+    reasons = [auto.basis]
+    try:
+        if choice := from_lock(query, Reporter()) or from_cache(query, Cache(settings.cache_dir)):
+            flavour = choice.plan.flavour
+            reasons.append(f"torch {choice.plan}, from {choice.source}")
+        elif versions := _versions(settings):
+            usual = (
+                releases.usual_flavours
+                if auto.graphics.gpus
+                else lambda each: [releases.usual_index_flavour(each)]
+            )
+            flavour = auto.among({version: [CPU, *usual(version)] for version in versions})[1]
+            reasons.append("by the table of releases; `provision libtorch --dry-run` asks the sources")
+    except Unavailable:
+        pass  # The reasons say why.
+    return {"flavour": flavour, "reasons": list(dict.fromkeys([*reasons, *auto.reasons]))}
 
 
 def host_findings(settings: Settings, graphics: Graphics, auto: dict[str, Any]) -> list[Finding]:
@@ -79,15 +80,15 @@ def host_findings(settings: Settings, graphics: Graphics, auto: dict[str, Any]) 
         findings.append(
             Finding("no-gpu", f"{graphics.trouble or 'No NVIDIA GPU or driver'}: CUDA builds run on the CPU.")
         )
-    elif settings.flavour.startswith("cu"):
+    elif settings.flavour and settings.flavour.is_cuda:
         findings += gpu_findings(next(iter(_versions(settings)), "2"), settings.flavour, graphics)
-    elif settings.flavour == "auto" and auto["flavour"] is None:
+    elif settings.flavour is None and auto["flavour"] is None:
         findings.append(
             Finding("unsupported-gpu", "No CUDA flavour runs on this host's GPUs.", "Pass --flavour cpu.")
         )
     glibc = host.host_glibc()
     newest = release_numbers(next(iter(_versions(settings)), "2"))
-    if platform.startswith("linux") and glibc is None:
+    if platform.system.is_gnu and glibc is None:
         findings.append(
             Finding("old-glibc", "libtorch needs glibc, and this host has none.", "Use a system with glibc.")
         )
@@ -97,18 +98,18 @@ def host_findings(settings: Settings, graphics: Graphics, auto: dict[str, Any]) 
     return findings
 
 
-def gpu_findings(version: str, flavour: str, graphics: Graphics) -> list[Finding]:
+def gpu_findings(version: str, flavour: Flavour, graphics: Graphics) -> list[Finding]:
     platform = host.host_platform()
-    reason = releases.why_unusable(version, flavour, platform, graphics)
-    if reason is None:
+    problem = releases.mismatch(version, flavour, platform, graphics)
+    if problem is None:
         return []
-    usable = [
-        name for name in values.KNOWN_FLAVOURS if not releases.why_unusable(version, name, platform, graphics)
-    ]
-    other = f"--flavour {usable[-1] if usable else 'cpu'}"
-    if "driver" in reason:
-        return [Finding("unsupported-driver", f"{reason}.", f"Update the driver, or build with {other}.")]
-    return [Finding("unsupported-gpu", f"{reason}.", f"Build with {other}.")]
+    usable = (each for each in KNOWN_FLAVOURS if not releases.mismatch(version, each, platform, graphics))
+    other = f"--flavour {max(usable, default=CPU)}"
+    if problem.is_driver:
+        return [
+            Finding("unsupported-driver", f"{problem.text}.", f"Update the driver, or build with {other}.")
+        ]
+    return [Finding("unsupported-gpu", f"{problem.text}.", f"Build with {other}.")]
 
 
 def _versions(settings: Settings) -> list[str]:

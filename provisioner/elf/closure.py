@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from provisioner import libraries
-from provisioner.elf.reader import MACHINES, Elf, read_elf
+from provisioner.elf.reader import Elf, read_elf
 from provisioner.errors import IntegrityError
+from provisioner.model.platform import Platform
 
 
 class Closure:
-    def __init__(self, folder: Path, platform: str) -> None:
+    def __init__(self, folder: Path, platform: Platform) -> None:
         self.folder = folder
         self._platform = platform
         self.libraries: dict[str, Elf] = {}
@@ -23,7 +24,7 @@ class Closure:
                 elf = read_elf(self.folder / filename)
             except IntegrityError as error:
                 raise IntegrityError(f"In {archive}, {error}") from error
-            if elf.machine != MACHINES[self._platform]:
+            if elf.machine != self._platform.processor.elf_name:
                 raise IntegrityError(
                     f"In {archive}, {filename} is for {elf.machine}, not for {self._platform}.",
                     "Choose the archive for this platform, or name the archive's own with --platform.",
@@ -48,7 +49,7 @@ class Closure:
         """
         filenames = list(self.libraries)
         linked = {
-            name for filename in filenames if libraries.is_torch(filename) for name in self._needs(filename)
+            name for each, elf in self.libraries.items() if libraries.is_torch(each) for name in elf.needed
         }
         return {
             f"lib{pattern}.so": [opener]
@@ -58,6 +59,3 @@ class Closure:
             and owner in ("cudnn", "nvrtc", "nvshmem_host")
             and not set(libraries.opened_by(opener, filenames)) - linked
         }
-
-    def _needs(self, filename: str) -> tuple[str, ...]:
-        return self.libraries[filename].needed

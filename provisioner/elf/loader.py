@@ -7,13 +7,38 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from provisioner.elf.reader import Elf, read_elf
 from provisioner.errors import IntegrityError
 
 _TRIPLETS = {"EM_X86_64": "x86_64-linux-gnu", "EM_AARCH64": "aarch64-linux-gnu"}
+
+
+class Rule(Enum):
+    NOT_FOUND = "not found"
+    GIVEN = "given"
+    PATH = "path"
+    INTERPRETER = "interpreter"
+    IMPORTED = "import torch"
+    RPATH = "RPATH"
+    LIBRARY_PATH = "LD_LIBRARY_PATH"
+    RUNPATH = "RUNPATH"
+    CACHE = "ld.so.cache"
+    DEFAULT = "default folder"
+
+
+class Route(NamedTuple):
+    """How the loader gets to a file, and whose search path that is."""
+
+    rule: Rule
+    holder: Node | None = None
+
+    def __str__(self) -> str:
+        return f"{self.rule.value} of {self.holder.name}" if self.holder else self.rule.value
 
 
 @dataclass(eq=False)
@@ -23,7 +48,7 @@ class Node:
     name: str
     path: Path | None = None
     elf: Elf | None = None
-    rule: str = "not found"
+    route: Route = Route(Rule.NOT_FOUND)  # noqa: RUF009
     parent: Node | None = None
     opened: bool = False  # with dlopen, by the parent
     children: list[Node] = field(default_factory=list)
@@ -44,7 +69,9 @@ class Process:
         self._imported = imported
         elf = read_elf(root)
         # For a program, $ORIGIN is the folder of the real file; for a library, that of the name used.
-        self.root = Node(root.name, root.resolve() if elf.interpreter else root.absolute(), elf, "given")
+        self.root = Node(
+            root.name, root.resolve() if elf.interpreter else root.absolute(), elf, Route(Rule.GIVEN)
+        )
         self.nodes = [self.root]
         self._machine = elf.machine
         self._library_path = re.split("[:;]", library_path) if library_path else []
@@ -59,12 +86,12 @@ class Process:
         self._load_needs(first_new)
         return node
 
-    def search(self, requester: Node, name: str) -> Iterator[tuple[Path, Elf, str]]:
+    def search(self, requester: Node, name: str) -> Iterator[tuple[Path, Elf, Route]]:
         """Every file that could serve, in the loader's order, with the rule that leads to it."""
-        for path, rule in self._candidates(requester, name):
+        for path, route in self._candidates(requester, name):
             try:
                 if path.is_file() and (elf := read_elf(path)).machine == self._machine:
-                    yield path, elf, rule
+                    yield path, elf, route
             except (IntegrityError, PermissionError):
                 continue
 
@@ -80,7 +107,7 @@ class Process:
             return self._by_name[name]
         node = Node(name, parent=requester)
         if found := next(self.search(requester, name), None):
-            node.path, node.elf, node.rule = found
+            node.path, node.elf, node.route = found
             if (known := self._by_file.setdefault(_identity(node.path), node)) is not node:
                 return self._by_name.setdefault(name, known)
             if node.elf.soname:
@@ -90,28 +117,28 @@ class Process:
         requester.children.append(node)
         return node
 
-    def _candidates(self, requester: Node, name: str) -> Iterator[tuple[Path, str]]:
+    def _candidates(self, requester: Node, name: str) -> Iterator[tuple[Path, Route]]:
         assert requester.elf and self.root.elf
         if "/" in name:
-            yield self._expand(name, requester), "path"
+            yield self._expand(name, requester), Route(Rule.PATH)
             return
         if (interpreter := self.root.elf.interpreter) and os.path.basename(interpreter) == name:
-            yield Path(interpreter), "interpreter"
+            yield Path(interpreter), Route(Rule.INTERPRETER)
         for place in self._imported:
-            yield place / name, "import torch"
+            yield place / name, Route(Rule.IMPORTED)
         if requester.elf.runpath is None:
             for holder in requester.ancestry:
                 for folder in holder.elf.rpath if holder.elf and holder.elf.runpath is None else ():
-                    yield self._expand(folder, holder) / name, f"RPATH of {holder.name}"
+                    yield self._expand(folder, holder) / name, Route(Rule.RPATH, holder)
         for folder in self._library_path:
-            yield self._expand(folder, self.root) / name, "LD_LIBRARY_PATH"
+            yield self._expand(folder, self.root) / name, Route(Rule.LIBRARY_PATH)
         for folder in requester.elf.runpath or ():
-            yield self._expand(folder, requester) / name, f"RUNPATH of {requester.name}"
+            yield self._expand(folder, requester) / name, Route(Rule.RUNPATH, requester)
         for path in self._system_cache.get(name, ()):
-            yield Path(path), "ld.so.cache"
+            yield Path(path), Route(Rule.CACHE)
         triplet = _TRIPLETS.get(self._machine, "")
         for folder in (f"/lib/{triplet}", f"/usr/lib/{triplet}", "/lib64", "/usr/lib64", "/lib", "/usr/lib"):
-            yield Path(folder, name), "default folder"
+            yield Path(folder, name), Route(Rule.DEFAULT)
 
     def _expand(self, folder: str, holder: Node) -> Path:
         assert holder.path

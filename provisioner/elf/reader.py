@@ -14,7 +14,6 @@ from elftools.elf.elffile import ELFFile
 
 from provisioner.errors import IntegrityError
 
-MACHINES = {"linux-x86_64": "EM_X86_64", "linux-aarch64": "EM_AARCH64"}
 # What pyelftools raises for a damaged file depends on where the damage is.
 _MALFORMED = (ELFError, ConstructError, struct.error, ValueError, OverflowError, KeyError, AssertionError)
 

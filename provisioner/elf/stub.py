@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import struct
 
-_MACHINE_NUMBERS = {"linux-x86_64": 62, "linux-aarch64": 183}
+from provisioner.model.platform import Platform
+
 _MARK = b"libtorch-provisioner link stub"
 _HEADER, _SEGMENT, _SECTION, _SYMBOL, _TAG = 64, 56, 64, 24, 16
 
 
-def stub_library(soname: str, platform: str) -> bytes:
+def stub_library(soname: str, platform: Platform) -> bytes:
     strings = b"\0%s\0%s\0.hash\0.dynsym\0.dynstr\0.dynamic\0.shstrtab\0" % (soname.encode(), _MARK)
     strings += bytes(-len(strings) % 8)
     empty_hash = struct.pack("<4I", 1, 1, 0, 0)
@@ -19,15 +20,7 @@ def stub_library(soname: str, platform: str) -> bytes:
     strings_at = symbols_at + _SYMBOL
     dynamic_at = strings_at + len(strings)
     # DT_SONAME, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_STRSZ, DT_SYMENT, DT_NULL
-    tags = (
-        (14, 1),
-        (4, hash_at),
-        (5, strings_at),
-        (6, symbols_at),
-        (10, len(strings)),
-        (11, _SYMBOL),
-        (0, 0),
-    )
+    tags = (14, 1), (4, hash_at), (5, strings_at), (6, symbols_at), (10, len(strings)), (11, _SYMBOL), (0, 0)
     dynamic = b"".join(struct.pack("<qQ", *tag) for tag in tags)
     sections_at = dynamic_at + len(dynamic)
 
@@ -41,7 +34,7 @@ def stub_library(soname: str, platform: str) -> bytes:
 
     return b"".join(
         (
-            struct.pack("<16s2HI", b"\x7fELF\2\1\1", 3, _MACHINE_NUMBERS[platform], 1),
+            struct.pack("<16s2HI", b"\x7fELF\2\1\1", 3, platform.processor.elf_number, 1),
             struct.pack("<3QI6H", 0, _HEADER, sections_at, 0, _HEADER, _SEGMENT, 3, _SECTION, 6, 5),
             segment(1, 0, sections_at, 0x10000),  # PT_LOAD
             segment(2, dynamic_at, len(dynamic), 8),  # PT_DYNAMIC

@@ -12,8 +12,7 @@ from provisioner.settings.architectures import Architecture, listed
 
 
 def package_files(flags: BuildFlags) -> dict[str, str]:
-    rpath = flags.rpath_args([str(flags.library_dir)]) if flags.can_run else []
-    kept = flags.keep_args(None if flags.can_run else flags.torch_libraries)
+    loading = flags.loading_args() if flags.can_run else flags.linker.keep_args(flags.torch_libraries)
     facts = {
         "TORCH_INSTALL_PREFIX": [flags.prefix],
         "TORCH_INCLUDE_DIRS": flags.include_dirs,
@@ -22,10 +21,11 @@ def package_files(flags: BuildFlags) -> dict[str, str]:
         "_torch_standard": [flags.cxx_standard],
         "_torch_libraries": flags.torch_libraries,
         "_torch_cuda_libraries": flags.cuda_libraries,
-        "_torch_link_options": [f"-L{flags.library_dir}", *rpath, *kept],
+        "_torch_link_options": [f"-L{flags.library_dir}", *loading],
+        "_torch_rpath_options": flags.linker.rpath_args([str(flags.library_dir)]) if flags.can_run else [],
         "_torch_cuda_home": [flags.cuda_home] if flags.cuda_home else [],
         "_torch_architectures": _architectures(flags) if flags.cuda_home else [],
-        "_torch_suffix": [".dylib" if flags.is_macos else ".so"],
+        "_torch_suffix": [flags.plan.platform.system.library_suffix],
     }
     version = {"PACKAGE_VERSION": [flags.plan.version]}
     return {

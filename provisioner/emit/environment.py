@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from provisioner.emit import quoting
-from provisioner.emit.flags import BuildFlags, cannot_carry
-from provisioner.settings.model import DEFAULT, OPTIONS, Settings
+from provisioner.emit.flags import BuildFlags
+from provisioner.settings.model import OPTIONS, Layer, Settings
 
 _SEARCH_PATHS = ("CMAKE_PREFIX_PATH", "PKG_CONFIG_PATH", "PATH")
 
@@ -27,7 +27,7 @@ def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
         if " " not in str(home):  # CMake would read the rest as arguments, and finds nvcc on the PATH too.
             variables["CUDACXX"] = str(home / "bin/nvcc")
     if ":" in str(hooks):
-        raise cannot_carry("A search path", hooks, "it is split at ':'")
+        raise quoting.cannot_carry("A search path", hooks, "it is split at ':'")
     return variables
 
 
@@ -35,16 +35,12 @@ def as_variables(settings: Settings, *, from_file: bool = False) -> dict[str, st
     """So that a build selects the same prefix. One in another folder does not see our settings file."""
     variables = {}
     for name, option in OPTIONS.items():
-        if settings.origin(name) != DEFAULT and (from_file or settings.origin(name) != str(settings.file)):
+        if settings.comes_from(name, Layer.FLAG, Layer.ENVIRONMENT, *[Layer.FILE] * from_file):
             value = getattr(settings, name)
-            if name == "torch":
-                value = value[2:].removesuffix(".*") if value.startswith("==") and "," not in value else value
-            text = (
-                " ".join(value)
-                if isinstance(value, tuple)
-                else str(int(value) if isinstance(value, bool) else value)
-            )
-            variables[option.variable] = text or "latest"
+            if name == "torch" and value.startswith("==") and "," not in value:
+                value = value[2:].removesuffix(".*")
+            words = value if isinstance(value, tuple) else [int(value) if isinstance(value, bool) else value]
+            variables[option.variable] = "auto" if value is None else " ".join(map(str, words)) or "latest"
     return variables
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner import libraries
+from provisioner.emit.linkers import LINKERS, Linker
 from provisioner.errors import ProvisionError
-from provisioner.plan import Plan
+from provisioner.model.plan import Plan
 from provisioner.store.facts import Facts
 
 
@@ -40,8 +40,8 @@ class BuildFlags:
         return self.prefix / "lib/stubs"
 
     @property
-    def is_macos(self) -> bool:
-        return self.plan.platform.startswith("macos")
+    def linker(self) -> Linker:
+        return LINKERS[self.plan.platform.system]
 
     @property
     def can_run(self) -> bool:
@@ -54,31 +54,11 @@ class BuildFlags:
     def link_args(self) -> list[str]:
         refuse_to_link_stubs(self.profile)
         names = (*self.torch_libraries, *self.cuda_libraries)
-        rpath = self.rpath_args([str(self.library_dir)])
-        return [f"-L{self.library_dir}", *rpath, *self.keep_args(), *(f"-l{name}" for name in names)]
+        return [f"-L{self.library_dir}", *self.loading_args(), *(f"-l{name}" for name in names)]
 
-    def keep_args(self, names: tuple[str, ...] | None = None) -> list[str]:
-        """One word, so that no build system can reorder it or drop a part as a duplicate."""
-        if self.is_macos:
-            return []
-        kept = ",".join(f"-l{name}" for name in (self.kept_libraries if names is None else names))
-        return [f"-Wl,--push-state,--no-as-needed,{kept},--pop-state"]
-
-    def rpath_args(self, folders: list[str]) -> list[str]:
-        # DT_RPATH, not DT_RUNPATH: it beats LD_LIBRARY_PATH, and serves what the libraries dlopen.
-        args = [] if self.is_macos else ["-Wl,--disable-new-dtags"]
-        for folder in dict.fromkeys(folders):
-            if not self.is_macos:
-                check_rpath(folder.removeprefix("$ORIGIN"))
-            args += for_linker("-rpath", folder, joined=not self.is_macos)
-        return args
-
-
-def for_linker(option: str, path: str, *, joined: bool = True) -> list[str]:
-    """-Wl splits at commas. --for-linker is -Xlinker in one word, which no tool drops as a duplicate."""
-    if "," not in path:
-        return [f"-Wl,{option},{path}"]
-    return [f"--for-linker={option}={path}"] if joined else [f"--for-linker={option}", f"--for-linker={path}"]
+    def loading_args(self) -> list[str]:
+        """What makes a program load all that it should, and from the prefix."""
+        return [*self.linker.rpath_args([str(self.library_dir)]), *self.linker.keep_args(self.kept_libraries)]
 
 
 def refuse_to_link_stubs(profile: str) -> None:
@@ -89,23 +69,13 @@ def refuse_to_link_stubs(profile: str) -> None:
         )
 
 
-def check_rpath(folder: str) -> None:
-    if found := re.search(r":|\$(ORIGIN|LIB|PLATFORM)(?![A-Za-z0-9_])|\$\{(ORIGIN|LIB|PLATFORM)\}", folder):
-        verb = "splits an rpath at" if found[0] == ":" else "replaces"
-        raise cannot_carry("An rpath", folder, f"the loader {verb} {found[0]!r}, and has no escape for it")
-
-
-def cannot_carry(what: str, path: object, reason: str) -> ProvisionError:
-    return ProvisionError(f"{what} cannot carry the path {path}: {reason}.", "Choose another --cache-dir.")
-
-
 def build_flags(prefix: Path, facts: Facts, cuda_home: Path | None = None) -> BuildFlags:
     plan, stems = facts.plan, {libraries.stem(name) for name in facts.libraries}
     torch = tuple(name for name in libraries.TORCH if name in stems)
     includes = [prefix / "include", prefix / "include/torch/csrc/api/include"]
     if (prefix / "include/cccl").is_dir():  # CUDA 13 moved Thrust, CUB and libcu++ there.
         includes.append(prefix / "include/cccl")
-    abi = [] if plan.platform.startswith("macos") else [f"_GLIBCXX_USE_CXX11_ABI={int(facts.cxx11_abi)}"]
+    abi = [f"_GLIBCXX_USE_CXX11_ABI={int(facts.cxx11_abi)}"] if plan.platform.system.is_gnu else []
     called = {
         libraries.stem(need)
         for name, library in facts.libraries.items()

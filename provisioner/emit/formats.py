@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
 from provisioner import libraries
 from provisioner.emit import quoting
-from provisioner.emit.flags import BuildFlags, cannot_carry, refuse_to_link_stubs
+from provisioner.emit.flags import BuildFlags, refuse_to_link_stubs
 
 
 def cflags(flags: BuildFlags) -> str:
@@ -17,28 +20,39 @@ def ldflags(flags: BuildFlags) -> str:
     return quoting.sh_words(flags.link_args())
 
 
-def cargo(flags: BuildFlags) -> str:
+def cargo(flags: BuildFlags, variables: Iterable[str], files: list[Path]) -> str:
     """Link arguments reach only the package that prints them, so the final binary's build.rs must too."""
     refuse_to_link_stubs(flags.profile)
     directives = [f"rustc-link-search=native={flags.library_dir}"]
     directives += [f"rustc-link-lib=dylib={name}" for name in (*flags.torch_libraries, *flags.cuda_libraries)]
-    arguments = (*flags.rpath_args([str(flags.library_dir)]), *flags.keep_args())
-    directives += [f"rustc-link-arg={argument}" for argument in arguments]
-    directives += [
-        f"rerun-if-env-changed={name}" for name in ("LIBTORCH", "LIBTORCH_VERSION", "LIBTORCH_CUDA_VERSION")
-    ]
-    directives.append(f"rerun-if-changed={flags.prefix / '.ok'}")
+    directives += [f"rustc-link-arg={argument}" for argument in flags.loading_args()]
+    directives += [f"rerun-if-env-changed={name}" for name in ("LIBTORCH", *variables)]
+    watched = [flags.prefix / ".ok", *filter(os.path.exists, files), *_links_to(files)]
+    directives += [f"rerun-if-changed={path}" for path in watched]
     return "\n".join(f"cargo:{quoting.one_line('Cargo', directive)}" for directive in directives)
+
+
+def _links_to(files: list[Path]) -> list[Path]:
+    """Cargo takes a missing file for a changed one, but passes over a link to nothing in a watched folder."""
+    if "OUT_DIR" not in os.environ:
+        return []
+    folder = Path(os.environ["OUT_DIR"], "provision-settings")
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, file in enumerate(files):
+        (link := folder / str(number)).unlink(missing_ok=True)
+        link.symlink_to(file.absolute())
+        os.utime(link, (1, 1), follow_symlinks=False)
+    os.utime(folder, (1, 1))
+    return [folder]
 
 
 def cabal(flags: BuildFlags) -> str:
     refuse_to_link_stubs(flags.profile)
-    linker = [*flags.rpath_args([str(flags.library_dir)]), *flags.keep_args()]
     compiler = [argument for argument in flags.compile_args() if not argument.startswith("-I")]
     options = [*(f"-optcxx{argument}" for argument in compiler), f"-optl-L{flags.library_dir}"]
-    options += [f"-optl{argument}" for argument in linker]
+    options += [f"-optl{argument}" for argument in flags.loading_args()]
     if re.search(r"[\x00-\x1f]", str(flags.prefix)):
-        raise cannot_carry("Cabal", flags.prefix, "it has a control character")
+        raise quoting.cannot_carry("Cabal", flags.prefix, "it has a control character")
     return "\n".join(
         (
             f"-- torch {flags.plan}, from `provision emit cabal`.",

@@ -9,7 +9,7 @@ from provisioner.emit import cmake, pkgconfig
 from provisioner.emit.flags import BuildFlags
 from provisioner.emit.scratch import private_folder, write_files
 from provisioner.errors import ProvisionError
-from provisioner.plan import short_hash
+from provisioner.model.plan import short_hash
 from provisioner.report import Reporter
 from provisioner.store.cache import Cache
 
@@ -22,7 +22,7 @@ def hook_tree(flags: BuildFlags, cache: Cache, reporter: Reporter) -> Path:
         try:
             files.update(render(flags))
         except ProvisionError as error:  # One format's limit need not stop a build that uses another.
-            reporter.warn(str(error).splitlines()[0])
+            reporter.warn(error.cause)
     name = f"{flags.prefix.name}-{short_hash(files)}"
     try:
         return write_files(cache.hooks / name, files)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from provisioner.emit import quoting
-from provisioner.emit.flags import BuildFlags, cannot_carry, for_linker
+from provisioner.emit.flags import BuildFlags
 from provisioner.emit.scratch import private_folder, write_files
-from provisioner.plan import short_hash
+from provisioner.model.plan import short_hash
 
 # pkgconf prints these without a backslash, so make's shell would run them.
 _UNESCAPED = re.compile(r"[$()]")
@@ -32,18 +32,21 @@ def pc_file(flags: BuildFlags) -> str:
         f"Cflags: {field(flags.compile_args())}",
     ]
     if flags.can_run:
-        lines.append(f"Libs: {field(flags.link_args() if flags.is_macos else _libs(flags))}")
+        lines.append(
+            f"Libs: {field(_gnu_libs(flags) if flags.plan.platform.system.is_gnu else flags.link_args())}"
+        )
     return "\n".join(lines)
 
 
-def _libs(flags: BuildFlags) -> list[str]:
+def _gnu_libs(flags: BuildFlags) -> list[str]:
     """pkgconf joins neighbouring -Wl words and then forgets their escapes, so those with a path stand apart."""
     folder = str(flags.library_dir)
-    dtags, *rpath = flags.rpath_args([folder])
+    dtags, *rpath = flags.linker.rpath_args([folder])
     # Meson drops -L once it has found the -l libraries, and those in the kept group still need it.
-    search = for_linker("--library-path", folder)
+    search = flags.linker.with_path("--library-path", folder)
     first, second, *rest = (f"-l{name}" for name in (*flags.torch_libraries, *flags.cuda_libraries))
-    return [dtags, *flags.keep_args(), f"-L{folder}", *rpath, first, *search, second, *rest]
+    kept = flags.linker.keep_args(flags.kept_libraries)
+    return [dtags, *kept, f"-L{folder}", *rpath, first, *search, second, *rest]
 
 
 def field(arguments: list[str]) -> str:
@@ -54,5 +57,5 @@ def field(arguments: list[str]) -> str:
     name = f"{short_hash(text)}.flags"
     file = write_files(private_folder(), {name: text}) / name
     if found := _UNESCAPED.search(str(file)):
-        raise cannot_carry("pkg-config", file, f"it would print {found[0]!r} for the shell to run")
+        raise quoting.cannot_carry("pkg-config", file, f"it would print {found[0]!r} for the shell to run")
     return quoting.pkg_config(f"@{file}")

@@ -6,10 +6,14 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from provisioner.emit.flags import cannot_carry
+from provisioner.errors import ProvisionError
 
 # Letters beyond ASCII need no quotes, and so still work in a bare $(provision emit cflags).
 _PLAIN = re.compile(r"[^\x00-\x7f]|[\w@%+=:,./-]")
+
+
+def cannot_carry(what: str, path: object, reason: str) -> ProvisionError:
+    return ProvisionError(f"{what} cannot carry the path {path}: {reason}.", "Choose another --cache-dir.")
 
 
 def sh(word: str) -> str:

@@ -6,7 +6,7 @@ import re
 
 from provisioner.errors import ProvisionError
 from provisioner.extension.nvcc import Nvcc
-from provisioner.plan import Plan
+from provisioner.model.plan import Plan
 from provisioner.resolve import releases
 from provisioner.resolve.host import host_graphics
 from provisioner.settings.architectures import VARIABLE, Architecture, listed

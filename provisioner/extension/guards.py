@@ -7,7 +7,7 @@ from pathlib import Path
 
 from provisioner.emit.flags import BuildFlags
 from provisioner.errors import UsageError
-from provisioner.plan import cuda_version, release_numbers
+from provisioner.model.versions import release_numbers
 
 
 def check_module(
@@ -22,8 +22,8 @@ def check_module(
         BUILT_FOR=f"{plan.version}+{plan.flavour}",
         RELEASE=stable_from or release_numbers(plan.version)[:2],
         STABLE_ABI=stable_from is not None,
-        CUDA_MAJOR=cuda_version(plan.flavour)[0] if uses_cuda else None,
-        CXX11_ABI=None if flags.is_macos or stable_from else flags.cxx11_abi,
+        CUDA_MAJOR=plan.flavour.major if uses_cuda else None,
+        CXX11_ABI=flags.cxx11_abi if plan.platform.system.is_gnu and not stable_from else None,
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner.errors import ProvisionError
-from provisioner.plan import cuda_version
+from provisioner.model.flavour import Flavour
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Nvcc:
         )
 
 
-def users_nvcc(flavour: str) -> tuple[Nvcc | None, str]:
+def users_nvcc(flavour: Flavour) -> tuple[Nvcc | None, str]:
     """The user's nvcc if it has the flavour's major version, or else the reason why not."""
     home = os.environ.get("CUDA_HOME", "").strip() or os.environ.get("CUDA_PATH", "").strip()
     candidates: dict[str, tuple[Path, Path | None]] = {}
@@ -54,7 +54,7 @@ def users_nvcc(flavour: str) -> tuple[Nvcc | None, str]:
         except ProvisionError:
             reasons.append(f"{place} has no nvcc that runs")
             continue
-        if int(nvcc.release.split(".")[0]) == cuda_version(flavour)[0]:
+        if int(nvcc.release.split(".")[0]) == flavour.major:
             return nvcc, ""
         reasons.append(f"{place} has nvcc {nvcc.release}")
     return None, " and ".join(reasons) or "there is none in CUDA_HOME or on the PATH"

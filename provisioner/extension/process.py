@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
-import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -12,22 +10,17 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
-from provisioner.emit.flags import BuildFlags
+from provisioner.emit.flags import BuildFlags, build_flags
 from provisioner.errors import ProvisionError
-from provisioner.extension import service
+from provisioner.extension import context, service
+from provisioner.extension.context import reporter
 from provisioner.extension.nvcc import Nvcc, users_nvcc
-from provisioner.extension.service import Installed, Target, reporter
+from provisioner.extension.target import Target
 from provisioner.store.cache import in_use
+from provisioner.store.facts import read_facts
 
-# Set by our backend while it makes an sdist, which must make no request.
-MAKING_SDIST = "_PROVISION_MAKING_SDIST"
-# Set wherever `import torch` would give our stand-in, whether or not setup.py gets that far.
-STAND_IN = "_PROVISION_STAND_IN"
-# Set by `provision wheel`: where the environment that it builds for keeps its packages.
-TARGET_SITES = "_PROVISION_TARGET_SITES"
-
-# For a Python that setup.py starts, perhaps in another folder: its parent's target and stage.
-_INHERITED = "_PROVISION_PARENT"
+_DESCRIBING = {"egg_info", "dist_info", "sdist", "clean", "--name", "--version", "--help", "--help-commands"}
+_BUILDING = ("build", "bdist", "install", "develop", "editable_wheel")
 
 _locks = ExitStack()  # Held until the process ends.
 _targets: list[Target] = []
@@ -35,55 +28,40 @@ _targets: list[Target] = []
 
 def is_only_describing() -> bool:
     """Whether setuptools was started for metadata or an sdist, when no archive may be downloaded."""
-    if parent := _from_parent():
-        return parent[1]
-    words = sys.argv[1:]
-    describes = {
-        "egg_info",
-        "dist_info",
-        "sdist",
-        "clean",
-        "--name",
-        "--version",
-        "--help",
-        "--help-commands",
-    }
-    builds = ("build", "bdist", "install", "develop", "editable_wheel")
-    return not describes.isdisjoint(words) and not any(word.startswith(builds) for word in words)
+    if (parents := context.current().only_describing) is not None:
+        return parents
+    return not _DESCRIBING.isdisjoint(sys.argv[1:]) and not any(
+        word.startswith(_BUILDING) for word in sys.argv[1:]
+    )
 
 
 def target(cuda_required: bool | None = None) -> Target:
     """Before the extensions are known, CUDA is taken to be required if the project has .cu files."""
-    if parent := _from_parent():
-        return parent[0]
+    if parents := context.current().target:
+        return Target(**parents)
     if not _targets:
         required = has_cuda_sources() if cuda_required is None else cuda_required
-        may_request = not os.environ.get(MAKING_SDIST) and not (is_only_describing() and "sdist" in sys.argv)
-        _targets.append(service.ask("target", installed_torch(), required, may_request))
+        is_sdist = context.current().making_sdist or (is_only_describing() and "sdist" in sys.argv)
+        _targets.append(Target(**service.ask(service.target, target_sites(), required, not is_sdist)))
     return _targets[0]
-
-
-def share_with_children() -> None:
-    os.environ[_INHERITED] = pickle.dumps((target(), is_only_describing())).hex()
-
-
-def _from_parent() -> tuple[Target, bool] | None:
-    text = os.environ.get(_INHERITED)
-    return pickle.loads(bytes.fromhex(text)) if text else None
 
 
 @cache
 def flags(*, with_nvcc: bool = False) -> BuildFlags:
-    result: BuildFlags = service.ask("flags", target(), with_nvcc)
-    for tree in filter(None, (result.prefix, result.cuda_home)):
+    prefix, cuda_home = (
+        path and Path(path) for path in service.ask(service.trees, vars(target()), with_nvcc)
+    )
+    for tree in filter(None, (prefix, cuda_home)):
         _locks.enter_context(in_use(tree))
-    return result
+    facts = read_facts(prefix)
+    assert facts
+    return build_flags(prefix, facts, cuda_home)
 
 
 @cache
 def nvcc() -> Nvcc:
     flavour = target().flavour
-    found, why_not = (None, "the settings ask for it") if target().settings.nvcc else users_nvcc(flavour)
+    found, why_not = (None, "the settings ask for it") if target().nvcc else users_nvcc(flavour)
     if found:
         reporter.note(f"using nvcc {found.release} from {found.home}, which matches {flavour}")
         return found
@@ -93,22 +71,11 @@ def nvcc() -> Nvcc:
     return Nvcc.at(home / "bin/nvcc", home)
 
 
-@cache
-def installed_torch() -> Installed | None:
+def target_sites() -> list[str]:
+    """Where the environment that the build is for keeps its packages."""
     # pip's isolation hides the environment from sys.path, but not from sysconfig.
-    visible = [*sys.path, sysconfig.get_path("platlib"), sysconfig.get_path("purelib"), *_uvs_target_sites()]
-    for site in os.environ[TARGET_SITES].split(os.pathsep) if TARGET_SITES in os.environ else visible:
-        file = Path(site, "torch/version.py")
-        if os.path.isfile(file):
-            text = file.read_text(encoding="utf-8", errors="replace")
-            if found := re.search(r"""(?m)^__version__ = ['"]([^+'"]+)\+?(\w*)""", text):
-                cuda = re.search(r"""(?m)^cuda\b.*['"](\d+)\.(\d)""", text)
-                other = found[2] if found[2].startswith(("rocm", "xpu")) else "cpu"
-                flavour = (
-                    f"cu{cuda[1]}{cuda[2]}" if cuda else found[2] if found[2].startswith("cu") else other
-                )
-                return Installed(Path(site).absolute(), found[1], flavour)
-    return None
+    visible = [*map(str, sys.path), sysconfig.get_path("platlib"), sysconfig.get_path("purelib")]
+    return context.current().target_sites or [*visible, *_uvs_target_sites()]
 
 
 def _uvs_target_sites() -> list[str]:

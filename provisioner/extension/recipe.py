@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from provisioner import libraries
-from provisioner.emit.flags import BuildFlags, for_linker
+from provisioner.emit.flags import BuildFlags
+from provisioner.emit.linkers import is_anchored
 from provisioner.extension import architectures, compilers
+from provisioner.extension.context import reporter
 from provisioner.extension.ninja import Step
 from provisioner.extension.nvcc import Nvcc, check_host
-from provisioner.plan import short_hash
+from provisioner.model.plan import short_hash
 
 NVCC_ARGS = (
     "-D__CUDA_NO_HALF_OPERATORS__",
@@ -150,10 +152,8 @@ class Recipe:
         flags, output = self.flags, self.output(module)
         ours = [name for name in flags.torch_libraries if module.uses_cuda or "cuda" not in name]
         ours += ["cudart"] if module.uses_cuda else []
-        if flags.can_run and not flags.is_macos:
-            ours = list(dict.fromkeys((*ours, *flags.kept_libraries)))
-        elif not module.limited_api and not flags.is_macos:
-            ours.append("torch_python")
+        if flags.plan.platform.system.is_gnu:
+            ours += flags.kept_libraries if flags.can_run else () if module.limited_api else ("torch_python",)
         extra = [*compilers.words_of("LDFLAGS"), *module.link_args]
         if not flags.plan.is_cuda:
             extra = [arg for arg in extra if not (arg.startswith("-l") and _is_cudas(arg[2:]))]
@@ -170,15 +170,15 @@ class Recipe:
 
         folders: list[Path | str] = [flags.library_dir, flags.stub_dir, *module.library_dirs]
         folders += [self.nvcc.home / "lib64", self.nvcc.home / "lib"] if self.nvcc else []
-        kind = ["-bundle", "-undefined", "dynamic_lookup"] if flags.is_macos else ["-shared"]
-        command = [*compilers.compiler("CXX").command, *kind, *objects, "-o", output]
+        command = [*compilers.compiler("CXX").command, *flags.linker.module_args, *objects, "-o", output]
         command += [f"-L{folder}" for folder in folders if os.path.isdir(folder)]
-        command += flags.keep_args(tuple(kept)) or [f"-l{name}" for name in ours]
+        command += flags.linker.keep_args(kept) or [f"-l{name}" for name in ours]
         command += [f"-l{name}" for name in theirs]
-        command += flags.rpath_args(self._rpaths(module, kept))
-        for folder in filter(self._may_be_rpath, module.rpaths):
-            command += for_linker("-rpath", folder, joined=not flags.is_macos)
-        command += [arg for arg in extra if not arg.startswith("-Wl,-rpath") or self._may_be_rpath(arg)]
+        command += flags.linker.rpath_args(self._rpaths(module, kept))
+        extra, asked = _split_rpaths(extra)
+        for folder in filter(self._may_be_rpath, ":".join([*module.rpaths, *asked]).split(":")):
+            command += flags.linker.with_path("-rpath", folder)
+        command += extra
         return Step(command, output, [path for path in objects if not path.startswith("-")])
 
     def _rpaths(self, module: Module, linked: list[str]) -> list[str]:
@@ -186,16 +186,29 @@ class Recipe:
         if flags.can_run:
             return [str(flags.library_dir)]
         inside = ["torch/lib", *(flags.site_folders[name] for name in linked if name in flags.site_folders)]
-        site = ("@loader_path" if flags.is_macos else "$ORIGIN") + "/.." * module.name.count(".")
+        site = flags.linker.origin + "/.." * module.name.count(".")
         return [f"{root}/{folder}" for root in (site, self.torch_site) if root for folder in inside]
 
     def _may_be_rpath(self, text: str) -> bool:
         """Through an rpath into the cache, the loader or auditwheel would take a stub for the library."""
+        if not is_anchored(text):
+            if text:
+                reporter.warn(
+                    f"the rpath {text!r} is left out, as it depends on the current folder. Use $ORIGIN."
+                )
+            return False
         cache = self.flags.prefix.parents[1]
         is_stubs = str(self.flags.stub_dir) in text
         return str(cache) not in text or (
             self.flags.can_run and str(self.flags.prefix) in text and not is_stubs
         )
+
+
+def _split_rpaths(args: list[str]) -> tuple[list[str], list[str]]:
+    """The arguments without their rpaths, and those."""
+    text = re.sub(r"\0-Xlinker\0", "\0-Wl,", "".join(f"\0{arg}" for arg in args))
+    pattern = re.compile(r",(?:--?rpath|-R)(?:[=,]|\0-Wl,)([^,\0]*)")
+    return [arg for arg in pattern.sub("", text).split("\0")[1:] if arg != "-Wl"], pattern.findall(text)
 
 
 def _is_cudas(library: str) -> bool:

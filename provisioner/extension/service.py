@@ -1,80 +1,52 @@
-"""What a build asks of the provisioner: in its own process, or in the one that `provision wheel` names."""
+"""What a build asks of the provisioner: in its own process, or in the one that `provision wheel` names.
+
+Questions and answers are JSON either way.
+"""
 
 from __future__ import annotations
 
-import os
-import pickle
-import re
+import json
 import subprocess
-import sys
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from provisioner import flow
-from provisioner.emit.flags import BuildFlags, build_flags
 from provisioner.errors import ProvisionError, explaining_os_errors
-from provisioner.plan import release_numbers
-from provisioner.report import LineReporter
-from provisioner.resolve import releases
-from provisioner.resolve.known import project_lock
-from provisioner.resolve.want import Choice, Want
-from provisioner.settings import values
-from provisioner.settings.model import DEFAULT, Settings, load_settings
+from provisioner.extension import context
+from provisioner.extension.context import reporter
+from provisioner.extension.target import Target, choose_target, installed_in
+from provisioner.model.plan import Plan
+from provisioner.resolve.query import Choice
+from provisioner.settings.model import load_settings
 from provisioner.settings.toml import read_toml
 from provisioner.store.cache import Cache
 
-SERVICE_PYTHON = "_PROVISION_SERVICE_PYTHON"
-reporter = LineReporter(lambda line: print(f"provision: {line}", file=sys.stderr, flush=True))
 
-
-@dataclass(frozen=True)
-class Installed:
-    """A torch that pip has installed."""
-
-    site: Path
-    version: str
-    flavour: str
-
-
-@dataclass(frozen=True)
-class Target:
-    """What the extensions of a project are built for."""
-
-    settings: Settings
-    version: str
-    flavour: str
-    choice: Choice | None = None
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.flavour != "cpu"
-
-
-def ask(question: str, *arguments: object) -> Any:
+def ask(question: Callable[..., object], *arguments: object) -> Any:
     """Call one of the functions below."""
-    python = os.environ.get(SERVICE_PYTHON)
-    if not python:
-        with explaining_os_errors():
-            return globals()[question](*arguments)
-    environment = {name: value for name, value in os.environ.items() if name != SERVICE_PYTHON}
-    command = [python, "-c", f"import sys; del sys.path[0]; import {__name__} as service; service.answer()"]
-    request = pickle.dumps((question, arguments))
-    reply = subprocess.run(command, input=request, stdout=subprocess.PIPE, env=environment, check=True)
-    result, problem = pickle.loads(reply.stdout)
+    request = json.dumps([question.__name__, *arguments])
+    if python := context.current().service_python:
+        code = f"import sys; del sys.path[0]; from {__name__} import answer; print(answer(input()))"
+        reply = subprocess.run(
+            [python, "-c", code], input=request, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
+    else:
+        reply = answer(request)
+    result, problem = json.loads(reply)
     if problem:
-        raise ProvisionError(problem)
+        raise ProvisionError(*problem)
     return result
 
 
-def answer() -> None:
-    question, arguments = pickle.load(sys.stdin.buffer)
-    reply: tuple[object, str | None]
+def answer(request: str) -> str:
+    question, *arguments = json.loads(request)
     try:
-        reply = ask(question, *arguments), None
+        with explaining_os_errors():
+            return json.dumps([globals()[question](*arguments), None], default=str)
     except ProvisionError as error:
-        reply = None, str(error)
-    pickle.dump(reply, sys.stdout.buffer)
+        return json.dumps([None, [error.cause, error.next_step]])
 
 
 def runtime() -> str:
@@ -89,41 +61,20 @@ def static_metadata() -> dict[str, Any]:
     return {key: (project or {}).get(key) for key in keys}
 
 
-def target(installed: Installed | None, cuda_required: bool, may_request: bool) -> Target:
-    settings = load_settings()
-    profile = "build" if settings.runtime == "torch" else "full"
-    settings = replace(settings, profile=profile, cuda_required=cuda_required)
-    if installed and settings.runtime == "torch":
-        settings = _following(installed, settings)
-    if not may_request:
-        return Target(settings, *_nominal_build(settings))
-
-    choice = flow.choose(settings, reporter)
-    plan = choice.plan
-    why = settings.origin("torch") if settings.origin("torch") != DEFAULT else choice.source
-    reporter.note(f"building for torch {plan} (from {why}), to run against {_RUNTIMES[settings.runtime]}")
-    if (
-        settings.runtime == "torch"
-        and not settings.torch
-        and not settings.archive
-        and not project_lock(settings)
-    ):
-        reporter.warn(
-            f"no version is set and no installed torch can be seen from the build, so {plan.version} "
-            f'{plan.flavour} is a guess. Set LIBTORCH_VERSION, or torch = "..." in [tool.provision].'
-        )
-    return Target(settings, plan.version, plan.flavour, choice)
+def target(sites: list[str], cuda_required: bool, may_request: bool) -> dict[str, Any]:
+    return vars(choose_target(installed_in(sites), cuda_required, may_request))
 
 
-def flags(target: Target, nvcc: bool) -> BuildFlags:
-    outcome = flow.obtain(replace(target.settings, nvcc=nvcc), reporter, target.choice)
-    return build_flags(outcome.path, outcome.facts, outcome.cuda_home)
+def trees(target: dict[str, Any], nvcc: bool) -> list[Path | None]:
+    flags = _obtain(Target(**target), nvcc).flags
+    return [flags.prefix, flags.cuda_home]
 
 
-def cmake_prefix_path(target: Target, flags: BuildFlags) -> Path:
+def cmake_prefix_path(target: dict[str, Any], nvcc: bool) -> Path:
     from provisioner.emit.hooks import hook_tree
 
-    return hook_tree(flags, Cache(target.settings.cache_dir), reporter)
+    flags = _obtain(Target(**target), nvcc).flags
+    return hook_tree(flags, Cache(Target(**target).settings.cache_dir), reporter)
 
 
 def ninja_program() -> str:
@@ -134,34 +85,6 @@ def ninja_program() -> str:
     return shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
 
 
-_RUNTIMES = {"torch": "pip's torch", "cache": "the cache"}
-
-
-def _following(installed: Installed, settings: Settings) -> Settings:
-    """Fill in from the installed torch whatever the settings and the lock leave open."""
-    described = f"the installed torch {installed.version}+{installed.flavour}"
-    if settings.archive:
-        return settings
-    if not re.fullmatch(r"cpu|cu\d{3}", installed.flavour) or release_numbers(installed.version) < (2,):
-        reporter.warn(f"{described} is not a cpu or CUDA build of 2.0 or newer, so it is passed over.")
-        return settings
-    followed = replace(
-        settings,
-        torch=f"=={installed.version}",
-        flavour=installed.flavour if settings.flavour == "auto" else settings.flavour,
-        origins={"torch": described, **settings.origins},
-    )
-    lock = project_lock(settings)
-    if values.allows(settings.torch or followed.torch, installed.version) and (
-        lock is None or any(map(Want(followed).fits, lock.plans))
-    ):
-        return followed
-    reporter.warn(f"{described} is not the build that the settings or the lock ask for.")
-    return settings
-
-
-def _nominal_build(settings: Settings) -> tuple[str, str]:
-    """Good enough for a setup.py that is only asked to list its sources."""
-    numbers = release_numbers(settings.torch.lstrip("=>~")) or (2, max(releases.RELEASES))
-    version = ".".join(map(str, (*numbers, 0, 0)[:3]))
-    return version, releases.usual_index_flavour(version) if settings.flavour == "auto" else settings.flavour
+def _obtain(target: Target, nvcc: bool) -> flow.Outcome:
+    choice = Choice(Plan.from_json(target.plan), "the build") if target.plan else None
+    return flow.obtain(replace(target.settings, nvcc=nvcc), reporter, choice)

@@ -1,1 +1,1 @@
-"""From a request to a Plan: host facts, release tables, choosing, pins and the lock file."""
+"""From a request to a Plan: the host's facts, release tables, choosing and pins."""

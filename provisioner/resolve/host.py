@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner.errors import ProvisionError
-from provisioner.plan import PLATFORMS, release_numbers
+from provisioner.model.platform import PLATFORMS, SYSTEMS, Platform
+from provisioner.model.versions import dotted, release_numbers
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Gpu:
     capability: tuple[int, int]
 
     def __str__(self) -> str:
-        return f"{self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
+        return f"{self.name} (compute capability {dotted(self.capability)})"
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,17 @@ class Graphics:
     trouble: str | None = None
 
 
-def host_platform() -> str:
-    system = os.uname()
-    platform = f"{'macos' if system.sysname == 'Darwin' else system.sysname.lower()}-{system.machine}"
-    if platform not in PLATFORMS:
+def host_name() -> str:
+    return f"{SYSTEMS[sys.platform].name if sys.platform in SYSTEMS else sys.platform}-{os.uname().machine}"
+
+
+def host_platform() -> Platform:
+    if host_name() not in PLATFORMS:
         raise ProvisionError(
-            f"There is no libtorch for this host, {platform}.",
+            f"There is no libtorch for this host, {host_name()}.",
             f"Name one with --platform: {', '.join(PLATFORMS)}.",
         )
-    return platform
+    return PLATFORMS[host_name()]
 
 
 def host_glibc() -> tuple[int, ...] | None:

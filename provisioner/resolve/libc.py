@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from provisioner.errors import Unavailable
-from provisioner.plan import Plan, release_numbers
+from provisioner.model.plan import Plan
+from provisioner.model.versions import dotted, release_numbers
 from provisioner.resolve import host
 from provisioner.sources.offers import glibc_of
 
 
 def check_libc(plan: Plan) -> None:
-    if not plan.platform.startswith("linux"):
+    if not plan.platform.system.is_gnu:
         return
     elsewhere = f"To provision for another machine, pass --platform {plan.platform}."
     glibc = host.host_glibc()
@@ -29,7 +30,3 @@ def glibc_needed_by(plan: Plan) -> tuple[int, int]:
     # A zip's name does not say. From 2.7 they are built where the wheels are.
     of_zip = (2, 28) if release_numbers(plan.version) >= (2, 7) else (2, 17)
     return glibc_of(plan.torch.filename) or of_zip
-
-
-def dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))

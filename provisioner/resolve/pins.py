@@ -12,9 +12,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from provisioner.libraries import component_of_project
-from provisioner.plan import Artifact, cuda_version, release_numbers
+from provisioner.model.flavour import Flavour
+from provisioner.model.plan import Artifact
+from provisioner.model.platform import Platform
+from provisioner.model.versions import release_numbers
 from provisioner.settings.toml import read_toml
-from provisioner.sources.builds import BuildReader
 from provisioner.sources.catalog import Catalog
 from provisioner.sources.offers import Offer, preferred
 
@@ -49,14 +51,14 @@ class Companions:
 
 
 def applicable(
-    requirements: Iterable[Requirement], platform: str, extras: Iterable[str] = ("",)
+    requirements: Iterable[Requirement], platform: Platform, extras: Iterable[str] = ("",)
 ) -> list[Requirement]:
     """The NVIDIA requirements that hold on this platform, whichever Python runs us."""
     environment = {
         "os_name": "posix",
         "sys_platform": "linux",
         "platform_system": "Linux",
-        "platform_machine": platform.partition("-")[2],
+        "platform_machine": platform.processor.name,
         "python_version": "3.12",
         "python_full_version": "3.12.0",
     }
@@ -75,24 +77,29 @@ def applicable(
     ]
 
 
-def flavour_of_pins(requirements: Iterable[Requirement], platform: str) -> str | None:
+def flavour_of_pins(requirements: Iterable[Requirement], platform: Platform) -> Flavour | None:
     for requirement in applicable(requirements, platform):
         if component_of_project(canonicalize_name(requirement.name)) in (TOOLKIT, "cuda-runtime"):
             for specifier in requirement.specifier:
                 if specifier.operator == "==" and len(numbers := release_numbers(specifier.version)) > 1:
-                    return f"cu{numbers[0]}{numbers[1]}"
+                    return Flavour.named(f"cu{numbers[0]}{numbers[1]}")
     return None
 
 
 class PinResolver:
-    def __init__(self, catalog: Catalog, reader: BuildReader, flavour: str, platform: str) -> None:
-        self._catalog, self._reader, self._platform = catalog, reader, platform
-        self._major, self._minor = cuda_version(flavour)
+    def __init__(self, catalog: Catalog, flavour: Flavour, platform: Platform) -> None:
+        self._catalog, self._reader, self._flavour, self._platform = (
+            catalog,
+            catalog.reader,
+            flavour,
+            platform,
+        )
+        self._major, self._minor = flavour.version
         self._same_cuda = SpecifierSet(f"=={self._major}.{self._minor}.*")
 
     def companions(self, requirements: Iterable[Requirement], *, for_compiling: bool) -> Companions:
         pins, unavailable = self._pins(applicable(requirements, self._platform), for_compiling)
-        offers = dict(zip(pins, self._catalog.in_parallel(self._offer, pins.values()), strict=True))
+        offers = dict(zip(pins, self._catalog.workers.map(self._offer, pins.values()), strict=True))
         unavailable += [
             str(pins[name]) for name, offer in offers.items() if not offer and pins[name].by_torch
         ]
@@ -167,8 +174,8 @@ class PinResolver:
         if self._major >= 13:
             is_whole = all(component in taken for component in _PYPI_COMPILER)
             return tuple(taken[component] for component in _PYPI_COMPILER) if is_whole else ()
-        table = read_toml(Path(__file__).with_name("conda_nvcc.toml")).get(self._platform, {})
-        rows = table.get(f"cu{self._major}{self._minor}", ())
+        table = read_toml(Path(__file__).with_name("conda_nvcc.toml")).get(self._platform.name, {})
+        rows = table.get(str(self._flavour), ())
         if not rows or "cuda-runtime" not in taken:
             return ()
         packages = (

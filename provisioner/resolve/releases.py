@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from provisioner.plan import cuda_version, release_numbers
+from typing import NamedTuple
+
+from provisioner.model.flavour import Flavour
+from provisioner.model.platform import X86_64, Platform
+from provisioner.model.versions import release_numbers
 from provisioner.resolve.host import Graphics
 
 Capability = tuple[int, int]
@@ -39,12 +43,19 @@ _ARCHITECTURES = (
 _MINIMUM_DRIVERS = {11: "450.80.02", 12: "525.60.13", 13: "580"}
 
 
-def usual_flavours(version: str) -> list[str]:
-    return _row(version)[0].split()
+class Mismatch(NamedTuple):
+    """Why a build does not run on a host."""
+
+    text: str
+    is_driver: bool = False
 
 
-def usual_index_flavour(version: str) -> str:
-    return _row(version)[1]
+def usual_flavours(version: str) -> list[Flavour]:
+    return list(map(Flavour.parse, _row(version)[0].split()))
+
+
+def usual_index_flavour(version: str) -> Flavour:
+    return Flavour.parse(_row(version)[1])
 
 
 def is_tabulated(version: str) -> bool:
@@ -56,22 +67,25 @@ def _row(version: str) -> tuple[str, str]:
     return RELEASES[(*release_numbers(version), 0)[1] if is_tabulated(version) else max(RELEASES)]
 
 
-def architectures(version: str, flavour: str, platform: str) -> list[Capability]:
-    row = [row for row in _ARCHITECTURES if row[0] <= cuda_version(flavour)][-1]
-    names = (row[2] if platform == "linux-aarch64" else row[1]).split()
-    if flavour == "cu128" and platform == "linux-x86_64" and (2, 8) <= release_numbers(version) < (2, 11):
+def architectures(version: str, flavour: Flavour, platform: Platform) -> list[Capability]:
+    _, on_x86, on_arm = [row for row in _ARCHITECTURES if row[0] <= flavour.version][-1]
+    is_x86 = platform.processor == X86_64
+    names = (on_x86 if is_x86 else on_arm).split()
+    if flavour.version == (12, 8) and is_x86 and (2, 8) <= release_numbers(version) < (2, 11):
         names.insert(0, "7.0")
     return [(int(name[:-2]), int(name[-1])) for name in names]
 
 
-def why_unusable(version: str, flavour: str, platform: str, graphics: Graphics) -> str | None:
+def mismatch(version: str, flavour: Flavour, platform: Platform, graphics: Graphics) -> Mismatch | None:
     """None if the driver and every GPU can run this CUDA build."""
-    major = min(max(cuda_version(flavour)[0], min(_MINIMUM_DRIVERS)), max(_MINIMUM_DRIVERS))
+    major = min(max(flavour.major, min(_MINIMUM_DRIVERS)), max(_MINIMUM_DRIVERS))
     minimum = _MINIMUM_DRIVERS[major]
     if graphics.driver and release_numbers(graphics.driver) < release_numbers(minimum):
-        return f"{flavour} needs driver {minimum} or newer, and this host has {graphics.driver}"
+        return Mismatch(
+            f"{flavour} needs driver {minimum} or newer, and this host has {graphics.driver}", True
+        )
     compiled = architectures(version, flavour, platform)
     for gpu in graphics.gpus:
         if not any(code[0] == gpu.capability[0] and code[1] <= gpu.capability[1] for code in compiled):
-            return f"{flavour} has no code for {gpu}"
+            return Mismatch(f"{flavour} has no code for {gpu}")
     return None

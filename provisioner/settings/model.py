@@ -4,20 +4,37 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from provisioner.errors import UsageError
-from provisioner.plan import PROFILES
+from provisioner.errors import ProvisionError, UsageError
+from provisioner.model.flavour import Flavour
+from provisioner.model.plan import PROFILES
+from provisioner.model.platform import SYSTEMS, Platform
 from provisioner.settings import values
+from provisioner.settings.installers import InstallerSettings, installer_settings
 from provisioner.settings.toml import Unquoted, read_toml
 
 LOCK_NAME = "libtorch.lock"
 SOURCE_KINDS = ("auto", "index", "pytorch", "zip")
 RUNTIMES = ("torch", "cache")
-FLAG, DEFAULT = "command line", "default"
+
+
+class Layer(Enum):
+    DEFAULT = auto()
+    FILE = auto()
+    ENVIRONMENT = auto()
+    FLAG = auto()
+
+
+class Origin(NamedTuple):
+    layer: Layer = Layer.DEFAULT
+    shown: str = "default"
 
 
 @dataclass(frozen=True)
@@ -26,10 +43,10 @@ class Settings:
     file: Path | None
     cache_dir: Path
     torch: str = ""
-    flavour: str = "auto"
+    flavour: Flavour | None = None  # None is auto.
     profile: str = "full"
     nvcc: bool = False
-    platform: str | None = None
+    platform: Platform | None = None
     source: str = "auto"
     archive: str | None = None
     index_url: str | None = None
@@ -44,10 +61,22 @@ class Settings:
     upgrade: bool = False
     # Set by callers that compile CUDA code: `auto` must not fall back to cpu.
     cuda_required: bool = False
-    origins: Mapping[str, str] = field(default_factory=dict)
+    origins: Mapping[str, Origin] = field(default_factory=dict)
 
-    def origin(self, name: str) -> str:
-        return self.origins.get(name, DEFAULT)
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name, Origin())
+
+    def comes_from(self, name: str, *layers: Layer) -> bool:
+        return self.origin(name).layer in layers
+
+    @cached_property
+    def installers(self) -> InstallerSettings:
+        return installer_settings(self.project)
+
+    @property
+    def addresses(self) -> tuple[str | None, ...]:
+        """Those of our own that decide which files are on offer."""
+        return self.archive, self.index_url, self.pytorch_url, *(self.find_links or ())
 
     @property
     def lock_path(self) -> Path:
@@ -109,30 +138,46 @@ _OTHER_SPELLINGS = {"version": "torch", "flavor": "flavour"}
 
 def load_settings(given: Mapping[str, object] | None = None, start: Path | None = None) -> Settings:
     """`given` beats the environment, which beats the project's file."""
-    here = Path.cwd()
-    project, file, table = _find_project(start or here)
+    require_supported_system()
+    here = start or Path.cwd()
+    project, file, table = _find_project(here)
     environment = {name: os.environ.get(option.variable) for name, option in OPTIONS.items()}
-    layers: tuple[tuple[Mapping[str, object], Path, Callable[[Option], str]], ...] = (
-        (table, project, lambda option: str(file)),
-        (environment, here, lambda option: option.variable),
-        (given or {}, here, lambda option: FLAG),
+    layers: tuple[tuple[Mapping[str, object], Path, Callable[[Option], Origin]], ...] = (
+        (table, project, lambda option: Origin(Layer.FILE, str(file))),
+        (environment, here, lambda option: Origin(Layer.ENVIRONMENT, option.variable)),
+        (given or {}, here, lambda option: Origin(Layer.FLAG, "command line")),
     )
     chosen: dict[str, Any] = {}
-    origins: dict[str, str] = {}
+    origins: dict[str, Origin] = {}
     for layer, base, origin_of in layers:
         for name, (value, origin) in _parse_layer(layer, base, origin_of).items():
             chosen[name], origins[name] = value, origin
     if "offline" not in chosen and _in_nix_sandbox():
-        chosen["offline"], origins["offline"] = True, "NIX_BUILD_TOP"
+        chosen["offline"], origins["offline"] = True, Origin(Layer.ENVIRONMENT, "NIX_BUILD_TOP")
     if "cache_dir" not in chosen:
         chosen["cache_dir"] = _default_cache_dir()
     return Settings(project, file, upgrade=bool((given or {}).get("upgrade")), origins=origins, **chosen)
 
 
+def require_supported_system() -> None:
+    if sys.platform in ("win32", "cygwin"):
+        names = " and ".join(system.name for system in SYSTEMS.values())
+        raise ProvisionError(f"Windows is not supported; {names} are.", "On Windows, run this under WSL 2.")
+
+
+def settings_files(settings: Settings) -> list[Path]:
+    """Every file whose change, or whose appearing, could give other settings or another lock."""
+    names = ("pyproject.toml", "provision.toml", LOCK_NAME, "uv.toml")
+    return [
+        *(folder / name for folder in _folders_from(Path.cwd()) for name in names),
+        *settings.installers.files,
+    ]
+
+
 def _parse_layer(
-    layer: Mapping[str, object], base: Path, origin_of: Callable[[Option], str]
-) -> dict[str, tuple[Any, str]]:
-    parsed: dict[str, tuple[Any, str]] = {}
+    layer: Mapping[str, object], base: Path, origin_of: Callable[[Option], Origin]
+) -> dict[str, tuple[Any, Origin]]:
+    parsed: dict[str, tuple[Any, Origin]] = {}
     for name, option in OPTIONS.items():
         raw, origin = layer.get(name), origin_of(option)
         if raw is None or raw == () or not str(raw).strip():
@@ -142,15 +187,13 @@ def _parse_layer(
                 raw, _, label = raw.partition("+")
                 parsed["flavour"] = values.flavour(label), origin
             value = _parse(option, raw, base)
-            if name in parsed and value == "auto":
+            if name in parsed and value is None:
                 continue
             if name in parsed and value != parsed[name][0]:
                 raise ValueError(f"{value} contradicts the version's +{parsed[name][0]}. Drop one of them.")
         except ValueError as error:
-            where = {FLAG: f"--{option.key}", option.variable: origin}.get(
-                origin, f"{option.key} in {origin}"
-            )
-            raise UsageError(f"{where}: {error}") from None
+            places = {Layer.FLAG: f"--{option.key}", Layer.FILE: f"{option.key} in {origin.shown}"}
+            raise UsageError(f"{places.get(origin.layer, origin.shown)}: {error}") from None
         parsed[name] = value, origin
     return parsed
 
@@ -176,11 +219,19 @@ def _text(raw: object) -> str:
     return (os.fspath(raw) if isinstance(raw, os.PathLike) else str(raw)).strip()
 
 
-def _find_project(start: Path) -> tuple[Path, Path | None, dict[str, object]]:
-    """The nearest folder with our settings or a lock, looking no further up than the repository."""
+def _folders_from(start: Path) -> Iterator[Path]:
+    """Upwards, no further than the repository."""
     for folder in (start, *start.parents):
         if folder != start and folder.stat().st_mode & stat.S_ISVTX:
             break  # Anyone can leave a file in a folder such as /tmp.
+        yield folder
+        if (folder / ".git").exists():
+            break
+
+
+def _find_project(start: Path) -> tuple[Path, Path | None, dict[str, object]]:
+    """The nearest folder with our settings or a lock."""
+    for folder in _folders_from(start):
         pyproject, own = folder / "pyproject.toml", folder / "provision.toml"
         if pyproject.is_file() and (table := _tool_table(read_toml(pyproject), pyproject)) is not None:
             return folder, pyproject, _known_keys(table, pyproject)
@@ -190,8 +241,6 @@ def _find_project(start: Path) -> tuple[Path, Path | None, dict[str, object]]:
             return folder, own, _known_keys(document if table is None else table, own)
         if (folder / LOCK_NAME).is_file():
             return folder, None, {}
-        if (folder / ".git").exists():
-            break
     return start, None, {}
 
 

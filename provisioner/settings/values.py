@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from provisioner.plan import PLATFORMS
+from provisioner.model.flavour import CPU, KNOWN_FLAVOURS, Flavour
+from provisioner.model.platform import PLATFORMS, Platform
 from provisioner.urls import shown
 
-KNOWN_FLAVOURS = ("cu117", "cu118", "cu121", "cu124", "cu126", "cu128", "cu129", "cu130", "cu132", "cu134")
+FLAVOUR_NAMES = ("auto", *map(str, (CPU, *KNOWN_FLAVOURS)))
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
@@ -62,23 +63,22 @@ def exact_version(specifier: str) -> str | None:
     return found[1] if found else None
 
 
-def flavour(text: str) -> str:
+def flavour(text: str) -> Flavour | None:
+    """None for auto."""
     text = "".join(text.lower().split()).lstrip("+")
     if text in ("auto", "cpu"):
-        return text
+        return Flavour.named(text)
     if found := re.fullmatch(r"(?:cuda|cu)?[-_]?(1\d)(?:[._](\d)(?:\.\d+)?|(\d))", text):
-        return f"cu{found[1]}{found[2] or found[3]}"
-    known = ("auto", "cpu", *KNOWN_FLAVOURS)
-    hint = " Did you mean auto?" if text in ("gpu", "cuda") else did_you_mean(text, known)
+        return Flavour("cu", (int(found[1]), int(found[2] or found[3])))
+    hint = " Did you mean auto?" if text in ("gpu", "cuda") else did_you_mean(text, FLAVOUR_NAMES)
     raise ValueError(f"{text!r} is not a flavour.{hint} Write auto, cpu, or a CUDA version such as cu128.")
 
 
-def platform(text: str) -> str:
+def platform(text: str) -> Platform:
     text = re.sub(r"^(darwin|osx|macosx?)[-_/]", "macos-", text.lower())
     text = re.sub(r"^linux[_/]", "linux-", re.sub(r"(amd64|x64|x86-64)$", "x86_64", text))
-    return one_of(*PLATFORMS)(
-        {"linux-arm64": "linux-aarch64", "macos-aarch64": "macos-arm64"}.get(text, text)
-    )
+    text = {"linux-arm64": "linux-aarch64", "macos-aarch64": "macos-arm64"}.get(text, text)
+    return PLATFORMS[one_of(*PLATFORMS)(text)]
 
 
 def one_of(*choices: str) -> Callable[[str], str]:

@@ -11,25 +11,27 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
 from provisioner import limits
+from provisioner.archive.zip import Archive, use_archive
 from provisioner.errors import ProvisionError
-from provisioner.plan import Artifact
+from provisioner.model.flavour import Flavour
+from provisioner.model.plan import Artifact
+from provisioner.model.versions import Identity
 from provisioner.sources.memo import Memo
 from provisioner.sources.offers import Offer
-from provisioner.transfer.archive import Archive, use_archive
-from provisioner.transfer.downloads import Downloads
 from provisioner.transfer.files import NoRanges
 from provisioner.transfer.http import Http, Refused
+from provisioner.transfer.open_files import OpenFiles
 from provisioner.urls import is_local, shown
 
 
 @dataclass(frozen=True)
 class Build:
     version: str
-    # "cpu", "cu128", or a label that we do not support, such as "rocm". None if it is not torch.
-    flavour: str | None
+    # None unless it is a torch that we can provision.
+    flavour: Flavour | None
     requires: tuple[Requirement, ...] = ()
     is_wheel: bool = True
-    is_macos: bool = False
+    library_suffix: str = ".so"
 
 
 def zip_top(archive: Archive) -> str | None:
@@ -44,8 +46,8 @@ def is_torch_wheel(archive: Archive) -> bool:
 
 
 class BuildReader:
-    def __init__(self, http: Http, downloads: Downloads) -> None:
-        self._http, self._downloads = http, downloads
+    def __init__(self, http: Http, files: OpenFiles) -> None:
+        self._http, self._files = http, files
         self.may_download = True
         self._in_part = Memo(self._read_in_part)
         self._metadata = Memo(self._read_metadata)
@@ -78,7 +80,7 @@ class BuildReader:
             return None
 
     def _describe(self, artifact: Artifact, url: str, *, in_part: bool) -> Build:
-        file = self._downloads.open(artifact, url)
+        file = self._files.open(artifact, url)
         return use_archive(file, artifact.sha256, _describe, in_part=in_part, or_whole=False)
 
     def _read_metadata(self, offer: Offer) -> tuple[Requirement, ...] | None:
@@ -95,35 +97,26 @@ class BuildReader:
 
 
 def _describe(archive: Archive) -> Build:
-    is_macos = any(name.endswith("/libtorch_cpu.dylib") for name in archive.members)
     metadata = archive.dist_info("METADATA")
     requires = _requirements(archive.read(metadata)) if metadata else ()
-    if is_torch_wheel(archive):
-        text = archive.read(archive.members["torch/version.py"]).decode(errors="replace")
-        fields = dict(re.findall(r"""(?m)^(\w+)(?::[^=\n]*)? *= *['"]([^'"\n]*)""", text))
-        version, flavour = _split(archive, fields.get("__version__", ""))
-        if cuda := re.match(r"(\d\d)\.(\d)", fields.get("cuda", "")):
-            flavour = f"cu{cuda[1]}{cuda[2]}"
-        elif other := {"hip", "rocm", "xpu"} & fields.keys():
-            flavour = min(other)
-        return Build(version, flavour or "cpu", requires, True, is_macos)
-    if metadata:
+    if is_wheel := is_torch_wheel(archive):
+        identity = Identity.from_version_py(_text(archive, "torch/version.py"))
+    elif metadata:
         return Build("0", None, requires)
-    top = zip_top(archive)
-    if top is None or f"{top}build-version" not in archive.members:
+    elif (top := zip_top(archive)) is not None and f"{top}build-version" in archive.members:
+        identity = Identity.parse(_text(archive, f"{top}build-version"))
+    else:
         raise archive.damaged("it is neither a torch wheel nor a libtorch zip with lib/ and build-version")
-    text = archive.read(archive.members[f"{top}build-version"]).decode("utf-8-sig", errors="replace")
-    version, flavour = _split(archive, text)
-    return Build(version, flavour or "cpu", (), False, is_macos)
-
-
-def _split(archive: Archive, text: str) -> tuple[str, str | None]:
     try:
-        version = Version(text)
+        version = Version(identity.version).public
     except InvalidVersion:
-        raise archive.damaged(f"it gives its version as {text[:80]!r}") from None
-    flavour = re.match(r"cpu|cu\d{3}|rocm|xpu", version.local or "")
-    return version.public, flavour[0] if flavour else None
+        raise archive.damaged(f"it gives its version as {identity.version[:80]!r}") from None
+    suffix = ".dylib" if any(name.endswith("/libtorch_cpu.dylib") for name in archive.members) else ".so"
+    return Build(version, identity.flavour, requires, is_wheel, suffix)
+
+
+def _text(archive: Archive, name: str) -> str:
+    return archive.read(archive.members[name]).decode("utf-8-sig", errors="replace")
 
 
 def _requirements(metadata: bytes) -> tuple[Requirement, ...]:

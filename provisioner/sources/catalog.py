@@ -7,16 +7,19 @@ from collections.abc import Iterator
 from urllib.parse import quote
 
 from provisioner.errors import Unavailable
-from provisioner.plan import Artifact, Plan
+from provisioner.model.flavour import Flavour
+from provisioner.model.plan import Artifact, Plan
+from provisioner.model.platform import Platform
 from provisioner.report import Reporter
 from provisioner.settings.model import Settings
-from provisioner.sources.installers import InstallerSettings
+from provisioner.sources.builds import BuildReader
 from provisioner.sources.memo import Memo
 from provisioner.sources.offers import Link, Offer, wheel_offers
 from provisioner.sources.pages import default_index, digest_in, join, read_links
 from provisioner.sources.pytorch import PytorchSite, zip_name, zip_offer
 from provisioner.transfer.files import wrong_digest
 from provisioner.transfer.http import OFFLINE_STEP, Http
+from provisioner.transfer.workers import Workers
 from provisioner.urls import file_name, is_local, shown
 
 
@@ -28,15 +31,24 @@ def archive_link(url: str) -> Link:
 
 class Catalog:
     def __init__(
-        self, settings: Settings, installers: InstallerSettings, http: Http, reporter: Reporter
+        self, settings: Settings, http: Http, reader: BuildReader, workers: Workers, reporter: Reporter
     ) -> None:
-        self._settings, self._installers, self._http, self._reporter = settings, installers, http, reporter
+        self._settings, self._installers, self._http, self._reporter = (
+            settings,
+            settings.installers,
+            http,
+            reporter,
+        )
+        self.reader, self.workers = reader, workers
         essential = settings.source in ("pytorch", "zip")
         self.site = PytorchSite(settings.pytorch_url, http, reporter, essential=essential)
-        self.in_parallel = http.in_parallel
         self._flat_links = Memo(self._read_flat)
         self._index_links = Memo(self._read_index)
         self._chosen: dict[str, str] = {}
+
+    @property
+    def downloaded_bytes(self) -> int:
+        return self._http.received
 
     def found(self, project: str) -> list[Offer]:
         """The project's wheels in find-links."""
@@ -51,7 +63,7 @@ class Catalog:
     def all_links(self, project: str) -> list[Link]:
         return [*self._find_links(), *self.index_links(project)]
 
-    def zip(self, version: str, flavour: str, platform: str) -> Offer | None:
+    def zip(self, version: str, flavour: Flavour, platform: Platform) -> Offer | None:
         filename = zip_name(version, flavour, platform)
         for link in self._find_links():
             if link.filename == filename:
@@ -76,8 +88,7 @@ class Catalog:
             raise wrong_digest(shown(replaced.url), artifact.sha256, replaced.sha256)
         if self._http.offline:
             raise Unavailable(
-                f"{artifact.filename} is not in the cache, and --offline allows no network.",
-                OFFLINE_STEP,
+                f"{artifact.filename} is not in the cache, and --offline allows no network.", OFFLINE_STEP
             )
         raise Unavailable(
             f"{artifact.filename} is in no source that could be asked. {self.site.failure or ''}".rstrip(),
@@ -92,7 +103,7 @@ class Catalog:
         yield from self._find_links()
         site_allowed = artifact == plan.torch and self._settings.source != "index"
         if artifact.origin == "conda":
-            yield from self._reachable(Link(artifact.filename, self._conda_url(artifact)))
+            yield from self._reachable(Link(artifact.filename, self._conda_url(artifact, plan.platform)))
         elif artifact.origin == "zip" and site_allowed:
             yield from self._reachable(
                 Link(artifact.filename, self.site.zip_url(artifact.filename, plan.flavour))
@@ -108,10 +119,10 @@ class Catalog:
         if is_local(link.url) or not self._http.offline:
             yield link
 
-    def _conda_url(self, artifact: Artifact) -> str:
+    def _conda_url(self, artifact: Artifact, platform: Platform) -> str:
         from rattler import Channel
 
-        folder = "noarch" if artifact.name.endswith("_linux-64") else "linux-64"
+        folder = "noarch" if artifact.name.endswith(f"_{platform.conda_folder}") else platform.conda_folder
         channel = self._settings.conda_url or Channel("conda-forge").base_url
         return join(channel, f"{folder}/{quote(artifact.filename)}")
 

@@ -10,15 +10,9 @@ from packaging.tags import Tag
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from provisioner.plan import PLAIN_NAME, Artifact
+from provisioner.model.plan import PLAIN_NAME, Artifact
+from provisioner.model.platform import Platform
 from provisioner.urls import is_local
-
-_PLATFORM_TAGS = {
-    "linux-x86_64": r"(many)?linux.*_x86_64",
-    "linux-aarch64": r"(many)?linux.*_aarch64",
-    "macos-arm64": r"macosx_.*_(arm64|universal2)",
-    "macos-x86_64": r"macosx_.*_(x86_64|universal2)",
-}
 
 
 @dataclass(frozen=True)
@@ -42,8 +36,8 @@ class Offer:
     tags: frozenset[Tag] = frozenset()
     build_number: int = -1
 
-    def runs_on(self, platform: str) -> bool:
-        return any(re.fullmatch(f"any|{_PLATFORM_TAGS[platform]}", tag.platform) for tag in self.tags)
+    def runs_on(self, platform: Platform) -> bool:
+        return any(re.fullmatch(f"any|{platform.wheel_tag}", tag.platform) for tag in self.tags)
 
 
 def wheel_offers(links: Iterable[Link], project: str, origin: str, source: str) -> list[Offer]:

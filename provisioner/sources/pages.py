@@ -16,6 +16,8 @@ from provisioner.urls import file_name, is_local, local_path, shown
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 _ARCHIVES = (".whl", ".zip", ".conda", ".tar.gz", ".tar.bz2", ".egg")
+# Once, since changing the filters for a while is not safe in threads. We explain a page that is no index.
+warnings.filterwarnings("ignore", module=r"pypi_simple\b")
 
 
 def default_index() -> str:
@@ -67,12 +69,10 @@ def _parse(page: Document) -> list[Link]:
     if not is_json and page.data.count(b"<") > limits.PAGE_TAGS:
         raise _not_an_index(page, f"it has more than the limit of {limits.PAGE_TAGS:,} tags")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if is_json:
-                packages = ProjectPage.from_json_data(json.loads(page.data), page.url).packages
-            else:
-                packages = ProjectPage.from_html("", page.data, page.url).packages
+        if is_json:
+            packages = ProjectPage.from_json_data(json.loads(page.data), page.url).packages
+        else:
+            packages = ProjectPage.from_html("", page.data, page.url).packages
     except (ValueError, RecursionError, UnsupportedRepoVersionError) as error:
         raise _not_an_index(page, str(error).splitlines()[0][:200]) from None
 

@@ -7,7 +7,10 @@ from urllib.parse import quote
 from packaging.version import Version
 
 from provisioner.errors import NetworkError
-from provisioner.plan import Artifact, release_numbers
+from provisioner.model.flavour import Flavour
+from provisioner.model.plan import Artifact
+from provisioner.model.platform import Platform
+from provisioner.model.versions import release_numbers
 from provisioner.report import Reporter
 from provisioner.sources.memo import Memo
 from provisioner.sources.offers import Link, Offer, wheel_offers
@@ -17,19 +20,22 @@ from provisioner.urls import is_local, local_path, shown
 
 SITE = "https://download.pytorch.org"
 _ABSENT = (403, 404)
+# By platform: the first release with each name, newest first. Up to 2.6 Linux's shorter name has the old C++ ABI.
+_ZIP_NAMES = {
+    "linux-x86_64": {
+        (2, 8): "libtorch-shared-with-deps-{version}+{flavour}.zip",
+        (2, 0): "libtorch-cxx11-abi-shared-with-deps-{version}+{flavour}.zip",
+    },
+    "macos-arm64": {(2, 2): "libtorch-macos-arm64-{version}.zip"},
+    "macos-x86_64": {(2, 2): "libtorch-macos-x86_64-{version}.zip", (2, 0): "libtorch-macos-{version}.zip"},
+}
 
 
-def zip_name(version: str, flavour: str, platform: str) -> str | None:
-    release = release_numbers(version)
-    if platform == "linux-x86_64":
-        # Up to 2.6 the shorter name exists too, and has the old C++ ABI.
-        abi = "cxx11-abi-" if release < (2, 8) else ""
-        return f"libtorch-{abi}shared-with-deps-{version}+{flavour}.zip"
-    if flavour != "cpu" or platform == "linux-aarch64":
-        return None
-    if release < (2, 2):
-        return f"libtorch-macos-{version}.zip" if platform == "macos-x86_64" else None
-    return f"libtorch-{platform}-{version}.zip"
+def zip_name(version: str, flavour: Flavour, platform: Platform) -> str | None:
+    for first, name in _ZIP_NAMES.get(platform.name, {}).items():
+        if release_numbers(version) >= first and (platform.system.has_cuda or not flavour.is_cuda):
+            return name.format(version=version, flavour=flavour)
+    return None
 
 
 def zip_offer(link: Link, version: str, source: str) -> Offer:
@@ -45,13 +51,13 @@ class PytorchSite:
         self.failure: str | None = None
         self._wheels = Memo(self._read_wheels)
 
-    def wheels(self, flavour: str) -> list[Offer]:
+    def wheels(self, flavour: Flavour) -> list[Offer]:
         return self._wheels(flavour) if self._in_reach() else []
 
-    def zip_url(self, filename: str, flavour: str) -> str:
+    def zip_url(self, filename: str, flavour: Flavour) -> str:
         return join(self._url, f"libtorch/{flavour}/{quote(filename)}")
 
-    def zip(self, version: str, flavour: str, platform: str) -> Offer | None:
+    def zip(self, version: str, flavour: Flavour, platform: Platform) -> Offer | None:
         filename = zip_name(version, flavour, platform)
         if filename is None or not self._in_reach():
             return None
@@ -78,7 +84,7 @@ class PytorchSite:
 
         return self._http.retrying(url, attempt, patient=self.essential)
 
-    def _read_wheels(self, flavour: str) -> list[Offer]:
+    def _read_wheels(self, flavour: Flavour) -> list[Offer]:
         url = join(self._url, f"whl/{flavour}/torch/")
         try:
             links = read_links(self._http, url, absent=_ABSENT, patient=self.essential) or []
@@ -87,7 +93,7 @@ class PytorchSite:
             return []
         offers = wheel_offers(links, "torch", "pytorch", "PyTorch's wheel index")
         # Variants such as +cpu.cxx11.abi are other builds.
-        return [offer for offer in offers if offer.version.local in (None, flavour)]
+        return [offer for offer in offers if offer.version.local in (None, str(flavour))]
 
     def _in_reach(self) -> bool:
         return self.failure is None and (is_local(self._url) or not self._http.offline)
@@ -95,5 +101,5 @@ class PytorchSite:
     def _give_up(self, error: NetworkError) -> None:
         if self.essential:
             raise error
-        self.failure = str(error).splitlines()[0]
+        self.failure = error.cause
         self._reporter.warn(f"going on without PyTorch's site, {shown(self._url)}. {self.failure}")

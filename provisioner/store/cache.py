@@ -10,11 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from provisioner.errors import ProvisionError
-from provisioner.plan import Plan
-from provisioner.store import locks
+from provisioner.model import flavour
+from provisioner.model.plan import PROFILES, Plan
+from provisioner.store import flock
 from provisioner.store.facts import FACTS, Facts, looks_whole, read_facts
 
-TREE_NAME = re.compile(r"(nvcc|\d[\w.]*)-(cpu|cu\d{3})-(linux|macos)-\w+(-full|-build)?-[0-9a-f]{12}")
+TREE_NAME = re.compile(rf"(nvcc|\d[\w.]*)-({flavour.PATTERN})-[a-z]+-\w+(-full|-build)?-[0-9a-f]{{12}}")
 
 
 class Cache:
@@ -36,8 +37,11 @@ class Cache:
     def prefix(self, plan: Plan, profile: str) -> Path:
         return self.prefixes / plan.prefix_name(profile)
 
-    def toolkit(self, plan: Plan) -> Path:
-        return self.toolkits / plan.toolkit_name
+    def trees_of(self, plan: Plan) -> dict[str, Path]:
+        """Every tree that a plan can give, by its kind: a profile, or "nvcc"."""
+        return {profile: self.prefix(plan, profile) for profile in PROFILES} | {
+            "nvcc": self.toolkits / plan.toolkit_name
+        }
 
     def trees(self) -> list[Path]:
         """Every prefix and compiler tree, damaged ones included."""
@@ -52,10 +56,17 @@ class Cache:
         found = (read_facts(tree) for tree in entries(self.prefixes, TREE_NAME))
         return [facts.plan for facts in found if facts]
 
-    def whole(self, tree: Path) -> Facts | None:
+    def whole(self, tree: Path, plan: Plan) -> Facts | None:
         """The facts of a tree that is published and has lost none of its libraries."""
         facts = read_facts(tree)
-        return facts if facts and looks_whole(tree, facts) else None
+        if facts is None or not looks_whole(tree, facts):
+            return None
+        # A tree that was read by ranges without a lock serves one only if it saw the RECORDs that the lock pins.
+        pinned = {artifact.filename: artifact.record_sha256 for artifact in plan.artifacts}
+        agrees = all(
+            pinned.get(used["filename"]) in (None, used["record_sha256"]) for used in facts.artifacts
+        )
+        return facts if agrees else None
 
     def note_use(self, tree: Path) -> None:
         with suppress(OSError):
@@ -110,7 +121,7 @@ def replace_text(path: Path, text: str) -> None:
 def in_use(tree: Path) -> Iterator[int]:
     """Keep `prune` away from a tree. The lock lasts as long as the descriptor, across exec too."""
     try:
-        descriptor = locks.open_locked(tree / FACTS, os.O_RDONLY, shared=True)
+        descriptor = flock.open_locked(tree / FACTS, os.O_RDONLY, shared=True)
     except FileNotFoundError:
         raise ProvisionError(f"{tree} was pruned a moment ago.", "Run the command again.") from None
     try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from provisioner.plan import Plan
+from provisioner.model.plan import Plan
 
 FACTS = "provision.json"
 

@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from provisioner.plan import PROFILES
-from provisioner.store import locks
+from provisioner.model.plan import PROFILES
+from provisioner.store import flock
 from provisioner.store.cache import TREE_NAME, Cache, entries, read_request
 from provisioner.store.facts import FACTS
 from provisioner.store.manifest import MANIFEST, read_manifest
@@ -55,7 +55,7 @@ def prune(writer: Writer, policy: Policy) -> Pruned:
     def remove_unless(reason: str | None, path: Path, guards: list[Path]) -> None:
         with ExitStack() as held:
             try:
-                if not reason and not all(held.enter_context(locks.if_unused(guard)) for guard in guards):
+                if not reason and not all(held.enter_context(flock.if_unused(guard)) for guard in guards):
                     reason = "it is in use"
                 if not reason and not policy.dry_run:
                     _remove(writer, path)
@@ -128,7 +128,7 @@ def _remove_orphans(cache: Cache, now: float) -> None:
         if hooks.name.rpartition("-")[0] not in names:
             shutil.rmtree(hooks, ignore_errors=True)
     for path in _orphaned_files(cache, names, now):
-        with suppress(OSError), locks.if_unused(path) as unused:
+        with suppress(OSError), flock.if_unused(path) as unused:
             if unused:
                 path.unlink()
 

@@ -13,9 +13,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from provisioner.errors import IntegrityError, ProvisionError, Unavailable
-from provisioner.plan import short_hash
+from provisioner.model.plan import Plan, short_hash
 from provisioner.report import Reporter, human_size
-from provisioner.store import locks
+from provisioner.store import flock
 from provisioner.store.cache import Cache, entries
 from provisioner.store.facts import FACTS
 from provisioner.store.manifest import MANIFEST, problem_with, read_manifest
@@ -30,7 +30,7 @@ class Writer:
         self._reporter = reporter
         for folder in (cache.prefixes, cache.toolkits, cache.downloads, cache.staging, cache.locks):
             folder.mkdir(parents=True, exist_ok=True)
-        self.has_locks = locks.locks_work(cache.locks)
+        self.has_locks = flock.locks_work(cache.locks)
         if not self.has_locks:
             reporter.warn(
                 f"the file system of {cache.root} has no flock. Results stay correct, but runs cannot "
@@ -38,8 +38,8 @@ class Writer:
             )
 
     def lock(self, name: str, doing: str) -> AbstractContextManager[None]:
-        say = locks.once(lambda: self._reporter.note(f"Waiting for another process that is {doing}"))
-        return locks.exclusive(self.cache.locks / f"{name}.lock", say)
+        say = flock.once(lambda: self._reporter.note(f"Waiting for another process that is {doing}"))
+        return flock.exclusive(self.cache.locks / f"{name}.lock", say)
 
     @contextmanager
     def scratch(self, target: Path | None = None) -> Iterator[Path]:
@@ -48,7 +48,7 @@ class Writer:
         One that was for a `target` outlasts a failure, since the next run can use what it holds.
         """
         folder = self.cache.staging / (short_hash(target and target.name)[:8] + os.urandom(4).hex())
-        with locks.exclusive(self.cache.locks / f"{folder.name}.lock"):
+        with flock.exclusive(self.cache.locks / f"{folder.name}.lock"):
             folder.mkdir()
             try:
                 yield folder
@@ -59,11 +59,11 @@ class Writer:
                 raise
             shutil.rmtree(folder, ignore_errors=True)
 
-    def ensure(self, target: Path, fill: Callable[[Path], None], *, repair: bool = False) -> None:
+    def ensure(self, target: Path, plan: Plan, fill: Callable[[Path], None], *, repair: bool = False) -> bool:
         """Have `fill` make the tree unless it is there. It may use the folder above the one it gets."""
         with self.lock(target.name, f"making {target.name}"):
-            if self.cache.whole(target) and not repair:
-                return
+            if self.cache.whole(target, plan) and not repair:
+                return False
             if target.exists():
                 self._reporter.note(f"Restoring the damaged files of {target}")
             with self.scratch(target) as scratch:
@@ -73,12 +73,13 @@ class Writer:
                 _flush_tree(tree)
                 _publish(tree, target)
             self._sweep(scratch.name[:8])
+        return True
 
     def _sweep(self, mark: str) -> None:
         """Remove what failed runs staged for the same target, and what any left more than a day ago."""
         for folder in entries(self.cache.staging, STAGING_NAME) if self.has_locks else ():
             lock = self.cache.locks / f"{folder.name}.lock"
-            with suppress(PermissionError, FileNotFoundError), locks.if_unused(lock) as dead:
+            with suppress(PermissionError, FileNotFoundError), flock.if_unused(lock) as dead:
                 if dead and (folder.name.startswith(mark) or time.time() - folder.stat().st_mtime > 86400):
                     shutil.rmtree(folder, ignore_errors=True)
                     lock.unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""Every byte from the network, and every byte out of an archive, passes through here."""
+"""Every byte from the network passes through here."""

@@ -57,6 +57,11 @@ class File(ABC):
             digest.update(block)
             start += len(block)
 
+    def hash(self) -> str:
+        digest = hashlib.sha256()
+        self.feed(digest, 0, self.size())
+        return digest.hexdigest()
+
 
 class LocalFile(File):
     def __init__(self, path: Path) -> None:
@@ -72,10 +77,7 @@ class LocalFile(File):
         pass
 
     def complete(self, expected: str | None, test: Callable[[File], None]) -> str:
-        if self.sha256 is None:
-            digest = hashlib.sha256()
-            self.feed(digest, 0, self.size())
-            self.sha256 = digest.hexdigest()
+        self.sha256 = self.sha256 or self.hash()
         if expected and self.sha256 != expected:
             raise wrong_digest(str(self.path), expected, self.sha256)
         return self.sha256

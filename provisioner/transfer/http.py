@@ -1,45 +1,40 @@
-"""Requests: redirects, credentials, retries, and the difference between "not here" and "no answer"."""
+"""Requests: retries, and the difference between "not here" and "no answer"."""
 
 from __future__ import annotations
 
-import netrc
-import os
+import logging
 import ssl
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from functools import cached_property
 from typing import TypeVar
 
-import httpcore
 import httpx
 import socksio
 
 from provisioner import limits
 from provisioner.about import DISTRIBUTION, VERSION
-from provisioner.errors import Cancelled, NetworkError, ProvisionError
+from provisioner.errors import NetworkError, ProvisionError
 from provisioner.report import Reporter, human_size
-from provisioner.transfer.transport import Transport, port_of
+from provisioner.transfer.logins import Logins
+from provisioner.transfer.routes import Routes
+from provisioner.transfer.workers import Workers
 from provisioner.urls import shown
 
 CONNECTIONS = 16
 _ATTEMPTS = 6
-_HEADERS = {"User-Agent": f"{DISTRIBUTION}/{VERSION}", "Accept": "*/*", "Accept-Encoding": "identity"}
-_CONNECTION_ERRORS = (
-    httpcore.NetworkError,
-    httpcore.TimeoutException,
-    httpcore.ProtocolError,
-    httpcore.ProxyError,
-    socksio.SOCKSError,
-)
-S = TypeVar("S")
+_HEADERS = {"User-Agent": f"{DISTRIBUTION}/{VERSION}", "Accept-Encoding": "identity"}
 T = TypeVar("T")
 OFFLINE_STEP = "Run once without --offline, or pass --find-links with a folder from `provision cache mirror`."
+
+# httpx logs each address with its query, which may hold a token, and setuptools prints that log.
+_is_our_request = ContextVar("is_our_request", default=False)
+logging.getLogger("httpx").addFilter(lambda record: not _is_our_request.get())
 
 
 class Transient(Exception):
@@ -68,9 +63,8 @@ class Reply:
 
     @property
     def file_size(self) -> int | None:
-        size = self.headers.get("content-range" if self.status == 206 else "content-length", "").rpartition(
-            "/"
-        )[2]
+        header = self.headers.get("content-range" if self.status == 206 else "content-length", "")
+        size = header.rpartition("/")[2]
         return int(size) if size.isdigit() else None
 
     def require_archive(self) -> None:
@@ -92,6 +86,7 @@ class Http:
     def __init__(
         self,
         reporter: Reporter,
+        workers: Workers,
         *,
         offline: bool = False,
         timeout: float = 30,
@@ -99,64 +94,52 @@ class Http:
         logins: Iterable[str] = (),
     ) -> None:
         """A user and password in one of the `logins` addresses go to that address's host alone."""
-        self.offline = offline
-        self.received = 0
-        self.stopping = threading.Event()
-        self._reporter = reporter
-        self._timeout = timeout
-        self._transport = Transport(certificates)
-        self._slots = threading.BoundedSemaphore(CONNECTIONS)
-        self._guard = threading.Lock()
-        self._logins: dict[tuple[tuple[str, str, int], str], tuple[str, str]] = {}  # by origin and path
+        self.offline, self.received = offline, 0
+        self._reporter, self._workers, self._timeout = reporter, workers, timeout
+        self._slots, self._guard = threading.BoundedSemaphore(CONNECTIONS), threading.Lock()
+        self._logins, routes = Logins(reporter), Routes(certificates)
         for url in logins:
-            self._without_login(_parse(url))
-
-    def stop(self) -> None:
-        self.stopping.set()
-        self._transport.backend.cut_all()
-
-    def resume(self) -> None:
-        self.stopping.clear()
-
-    def close(self) -> None:
-        self._transport.close()
-
-    def in_parallel(self, work: Callable[[S], T], items: Iterable[S]) -> list[T]:
-        """An error or Ctrl-C stops the other requests, which the pool would otherwise wait for."""
-        with ThreadPoolExecutor(8) as pool:
-            try:
-                return list(pool.map(work, items))
-            except BaseException:
-                self.stop()
-                raise
-
-    def check_running(self) -> None:
-        if self.stopping.is_set():
-            raise Cancelled
+            self._logins.take_from(_parse(url))
+        workers.interrupts.append(routes.sockets.cut_all)
+        self._client = httpx.Client(
+            transport=routes,
+            headers=_HEADERS,
+            follow_redirects=True,
+            max_redirects=limits.REDIRECTS,
+            event_hooks={"request": [self._logins.sign, self._announce], "response": [_check_redirect]},
+        )
+        self.close = self._client.close
 
     @contextmanager
     def request(self, url: str, headers: Mapping[str, str], *, patient: bool = True) -> Iterator[Reply]:
         """One attempt at a GET. Raises Transient, also while the body is read, or Refused."""
         if self.offline:
-            raise ProvisionError(
-                f"{shown(url)} is needed, and --offline allows no network.",
-                OFFLINE_STEP,
-            )
-        with self._slots:
-            try:
-                with closing(self._follow(_parse(url), headers, patient)) as response:
-                    _check_status(url, response)
-                    yield Reply(
-                        str(response.url), response.status_code, response.headers, self._body(response)
-                    )
-            except _CONNECTION_ERRORS as error:
-                self.check_running()
-                if isinstance(error.__context__, ssl.SSLCertVerificationError):
-                    raise NetworkError(
-                        f"The certificate of {shown(url)} is not trusted: {error.__context__.verify_message}.",
-                        "For a private authority, name its PEM file in SSL_CERT_FILE or pip's `cert`.",
-                    ) from None
-                raise Transient(str(error) or type(error).__name__) from None
+            raise ProvisionError(f"{shown(url)} is needed, and --offline allows no network.", OFFLINE_STEP)
+        read, connect = (self._timeout, 10.0) if patient else (min(self._timeout, 4), 2.5)
+        timeout = httpx.Timeout(read, connect=min(read, connect))
+        address, outer = self._logins.take_from(_parse(url)), _is_our_request.set(True)
+        try:
+            with (
+                self._slots,
+                self._client.stream("GET", address, headers=headers, timeout=timeout) as response,
+            ):
+                _check_status(url, response)
+                yield Reply(str(response.url), response.status_code, response.headers, self._body(response))
+        except httpx.TooManyRedirects:
+            raise NetworkError(
+                f"{shown(url)} redirects more than {limits.REDIRECTS} times.",
+                "Check the address; a server that wants a login often does this.",
+            ) from None
+        except (httpx.TransportError, socksio.SOCKSError) as error:
+            self._workers.check_running()
+            if isinstance(cause := (error.__cause__ or error).__context__, ssl.SSLCertVerificationError):
+                raise NetworkError(
+                    f"The certificate of {shown(url)} is not trusted: {cause.verify_message}.",
+                    "For a private authority, name its PEM file in SSL_CERT_FILE or pip's `cert`.",
+                ) from None
+            raise Transient(str(error) or type(error).__name__) from None
+        finally:
+            _is_our_request.reset(outer)
 
     def retrying(
         self, url: str, attempt: Callable[[], T], *, patient: bool = True, progress: Callable[[], int] = int
@@ -178,8 +161,7 @@ class Http:
                 pause = max(error.retry_after, 0.125 * 2**failures)
                 tell = self._reporter.note if pause > 4 else self._reporter.detail
                 tell(f"Retrying {shown(url)} in {pause:.1f} s: {error}")
-                self.stopping.wait(pause)
-                self.check_running()
+                self._workers.check_running(after=pause)
 
     def document(
         self,
@@ -203,76 +185,33 @@ class Http:
                 return None
             raise
 
-    def _follow(self, url: httpx.URL, headers: Mapping[str, str], patient: bool) -> httpx.Response:
-        connect = min(self._timeout, 10 if patient else 2.5)
-        timeout = httpx.Timeout(self._timeout if patient else min(self._timeout, 4), connect=connect)
-        extensions = {"timeout": timeout.as_dict()}
-        for _ in range(limits.REDIRECTS + 1):
-            self.check_running()
-            url = self._without_login(url)
-            self._reporter.detail(f"GET {shown(str(url))} {headers.get('Range', '')}".rstrip())
-            request = httpx.Request("GET", url, headers={**_HEADERS, **headers}, extensions=extensions)
-            if login := self._login_for(url):
-                request = next(httpx.BasicAuth(*login).auth_flow(request))
-            # Not through httpx.Client, which logs each address with its query, and setuptools prints that.
-            response = self._transport.handle_request(request)
-            response.request = request
-            if not response.has_redirect_location:
-                return response
-            response.close()
-            try:
-                target = url.join(response.headers["location"])
-            except (httpx.InvalidURL, ValueError):
-                raise Transient("it redirects to an invalid address") from None
-            if target.scheme not in ("https", url.scheme):
-                raise NetworkError(
-                    f"{shown(str(url))} redirects to {shown(str(target))}, which is not https.",
-                    "Have the server redirect to https, or use another mirror.",
-                )
-            url = _parse(str(target))
-        raise NetworkError(
-            f"{shown(str(url))} redirects more than {limits.REDIRECTS} times.",
-            "Check the address; a server that wants a login often does this.",
-        )
-
-    def _without_login(self, url: httpx.URL) -> httpx.URL:
-        if url.userinfo:
-            self._logins = {**self._logins, (_origin(url), url.path): (url.username, url.password)}
-        return url.copy_with(userinfo=b"", fragment=None)
-
-    def _login_for(self, url: httpx.URL) -> tuple[str, str] | None:
-        # Not netrc's `default` entry: that would send a password to any host that we are sent to.
-        user, _, password = self._netrc.get(url.host, ("", "", ""))
-        from_netrc = (user, password or "") if user or password else None
-        # One host may have a token for each project, so the login with the nearest path wins.
-        logins = {path: login for (origin, path), login in self._logins.items() if origin == _origin(url)}
-        nearest = max(
-            logins, key=lambda path: (len(os.path.commonpath([path, url.path])), -len(path)), default=""
-        )
-        login = logins.get(nearest)
-        return from_netrc if login is None or login == (user, "") else login
-
-    @cached_property
-    def _netrc(self) -> Mapping[str, tuple[str, str | None, str | None]]:
-        path = os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")
-        try:
-            return netrc.netrc(path).hosts
-        except FileNotFoundError:
-            return {}
-        except (netrc.NetrcParseError, OSError, UnicodeError):  # Its message can quote a password.
-            self._reporter.warn(f"{path} cannot be read as a netrc file, so it is not used.")
-            return {}
+    def _announce(self, request: httpx.Request) -> None:
+        self._workers.check_running()
+        self._reporter.detail(f"GET {shown(str(request.url))} {request.headers.get('Range', '')}".rstrip())
 
     def _body(self, response: httpx.Response) -> Iterator[bytes]:
         for piece in response.iter_raw():
-            self.check_running()
+            self._workers.check_running()
             with self._guard:
                 self.received += len(piece)
             yield piece
 
 
-def _origin(url: httpx.URL) -> tuple[str, str, int]:
-    return url.scheme, url.host, port_of(url)
+def _check_redirect(response: httpx.Response) -> None:
+    if not response.has_redirect_location:
+        return
+    response.close()  # httpx would read its body, however long.
+    response.stream, response.is_closed = httpx.ByteStream(b""), False
+    try:
+        target = response.url.join(response.headers["location"])
+    except (httpx.InvalidURL, ValueError):
+        raise Transient("it redirects to an invalid address") from None
+    if target.scheme not in ("https", response.url.scheme):
+        raise NetworkError(
+            f"{shown(str(response.url))} redirects to {shown(str(target))}, which is not https.",
+            "Have the server redirect to https, or use another mirror.",
+        )
+    _parse(str(target))
 
 
 def _parse(url: str) -> httpx.URL:
@@ -302,9 +241,7 @@ def _check_status(url: str, response: httpx.Response) -> None:
 def _retry_after(value: str) -> float:
     try:
         return (
-            float(value)
-            if value.isdigit()
-            else max(0, parsedate_to_datetime(value).timestamp() - time.time())
+            int(value) if value.isdigit() else max(0, parsedate_to_datetime(value).timestamp() - time.time())
         )
     except (ValueError, OverflowError):
         return 0

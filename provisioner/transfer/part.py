@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from provisioner.plan import short_hash
-from provisioner.store import locks
+from provisioner.model.plan import short_hash
+from provisioner.store import flock
 
 Span = tuple[int, int]  # start, and the first byte after it
 
@@ -40,12 +40,12 @@ def subtract(wanted: Iterable[Span], present: Iterable[Span]) -> list[Span]:
 
 
 class Part:
-    """Writers hold the file's lock in `locks/`. The journal is a hint: digests have the last word."""
+    """Writers hold the `.lock` file beside it. The journal is a hint: digests have the last word."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         # The shared lock says "in use", so that nobody deletes the file under us.
-        self.descriptor = locks.open_locked(path, os.O_RDWR | os.O_CREAT, shared=True)
+        self.descriptor = flock.open_locked(path, os.O_RDWR | os.O_CREAT, shared=True)
         self._journal = os.open(journal_of(path), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         self.size: int | None = None
         self.validator: str | None = None
@@ -95,7 +95,7 @@ class Part:
 
     def close(self, *, keep_as: str | None) -> None:
         """Delete or rename it, unless another run has it open."""
-        if keep_as != self.path.name and locks.try_lock(self.descriptor):
+        if keep_as != self.path.name and flock.try_lock(self.descriptor):
             kept = self.path.with_name(keep_as) if keep_as else None
             if kept and not kept.exists():
                 journal_of(self.path).replace(journal_of(kept))

@@ -105,6 +105,16 @@ def json_of(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
 
 
+def other_python():
+    """A Python that we support, of another minor version than the one that runs the tests."""
+    folders = [*os.get_exec_path(), *Path.home().glob(".pyenv/versions/*/bin")]
+    for minor in sorted(range(10, 20), key=lambda minor: -abs(minor - sys.version_info.minor))[:-1]:
+        for program in (shutil.which(f"python3.{minor}", path=str(folder)) for folder in folders):
+            if program and run(program, "-c", "import venv", status=None).returncode == 0:
+                return program
+    pytest.skip("there is no second Python")
+
+
 def error_of(*arguments, status=1, **options):
     result = cli(*arguments, status=status, **options)
     assert result.stdout == ""

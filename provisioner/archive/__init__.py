@@ -1,0 +1,1 @@
+"""Read zips, wheels and conda packages that nobody vouches for."""

@@ -1,0 +1,100 @@
+"""Write the wanted members of an archive into a folder."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, wait
+from pathlib import Path
+
+from provisioner.archive.zip import Archive, Member
+from provisioner.store.manifest import Contents
+from provisioner.store.writer import require_space, start_flush
+
+_LARGE_BYTES = 8 << 20
+_FLUSH_BYTES = 8 << 20
+
+
+def unpack(
+    archive: Archive,
+    places: dict[str, Member],
+    wanted: Callable[[str], bool],
+    folder: Path,
+    pool: Executor,
+    check_running: Callable[[], None],
+) -> Contents:
+    """Members of a file whose own digest has not been checked are checked against its RECORD."""
+    contents = Contents(record_sha256=archive.record_sha256)
+    files = {path: member for path, member in places.items() if wanted(path) and not member.is_link}
+    digests = None if archive.file.sha256 else archive.recorded_digests()
+    require_space(
+        folder, sum(member.info.file_size for member in files.values()), f"Unpacking {archive.file.name}"
+    )
+    archive.fetch(files.values())
+
+    paths = {member.name: path for path, member in files.items()}
+    targets = {
+        name: archive.link_target(member) for name, member in archive.members.items() if member.is_link
+    }
+    for path, member in places.items():
+        target = targets.get(member.name)
+        if path in files:
+            contents.files[path] = member.info.file_size, member.info.CRC
+        elif wanted(path) and target and target.name in paths:
+            contents.links[path] = posixpath.relpath(f"/{paths[target.name]}", f"/{posixpath.dirname(path)}")
+        elif target or not member.is_link:
+            contents.skipped.append(path)
+        if path.startswith("lib/"):
+            contents.library_folder = contents.library_folder or posixpath.dirname(member.name)
+    make_folders(folder, contents.paths)
+
+    def write(batch: list[str]) -> None:
+        for path in batch:
+            member = files[path]
+            is_program = member.mode & 0o100 or path.startswith(("bin/", "nvvm/bin/"))
+            mode = 0o777 if is_program else 0o666
+            descriptor = os.open(f"{folder}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            try:
+                position = flushed = 0
+                for block in archive.blocks(
+                    member, None if digests is None else digests.get(member.name, "")
+                ):
+                    check_running()
+                    position += len(block)
+                    while (written := os.write(descriptor, block)) < len(block):
+                        block = block[written:]
+                    if position - flushed >= _FLUSH_BYTES:
+                        start_flush(descriptor, max(0, flushed - 4 * _FLUSH_BYTES))
+                        flushed = position
+                start_flush(descriptor, 0)
+            finally:
+                os.close(descriptor)
+
+    futures = [pool.submit(write, batch) for batch in _batches(files)]
+    try:
+        for future in futures:
+            future.result()
+    finally:
+        wait([future for future in futures if not future.cancel()])
+    for path, text in contents.links.items():
+        os.symlink(text, folder / path)
+    return contents
+
+
+def make_folders(root: Path, paths: list[str]) -> None:
+    for folder in sorted({posixpath.dirname(path) for path in paths}):
+        os.makedirs(f"{root}/{folder}", exist_ok=True)
+
+
+def _batches(files: dict[str, Member]) -> Iterator[list[str]]:
+    """Large files alone and largest first, so that none starts last. Small ones together: threads
+    that all write small files only take turns."""
+    small = []
+    for path in sorted(files, key=lambda path: -files[path].info.file_size):
+        if files[path].info.file_size >= _LARGE_BYTES:
+            yield [path]
+        else:
+            small.append(path)
+    if small:
+        yield sorted(small)

@@ -1,0 +1,155 @@
+"""Download and unpack several archives at once, each into a folder of its own."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from provisioner.archive.conda import unpack_conda
+from provisioner.archive.unpack import unpack
+from provisioner.archive.zip import Archive, check_every_member, use_archive
+from provisioner.assemble.disk_budget import BUDGET_BYTES, DiskBudget
+from provisioner.assemble.layouts import Layout
+from provisioner.assemble.reuse import ReusableFiles
+from provisioner.model.plan import Artifact, Plan
+from provisioner.report import Reporter
+from provisioner.sources.archives import Archives
+from provisioner.store.manifest import Contents
+from provisioner.store.writer import require_space
+from provisioner.transfer.files import NoRanges, wrong_digest
+from provisioner.transfer.remote_file import SEGMENT_BYTES
+
+# Torch's and NVIDIA's wheels unpack to about this many times their size.
+_EXPANSION = 1.5
+
+
+class Selection(NamedTuple):
+    wanted: Callable[[str], bool]
+    # So little of the archive that it is worth reading by ranges.
+    is_small: bool
+
+
+EVERYTHING = Selection(lambda path: True, is_small=False)
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    artifact: Artifact
+    folder: Path
+    contents: Contents
+
+
+class Fetcher:
+    def __init__(
+        self, archives: Archives, plan: Plan, scratch: Path, published: Path, reporter: Reporter
+    ) -> None:
+        """Files that a tree in the folder `published` has are taken from there."""
+        self._archives, self._workers, self._reporter = archives, archives.workers, reporter
+        self._plan, self._scratch, self._reusable = plan, scratch, ReusableFiles(published, scratch)
+        self._readers = ThreadPoolExecutor(32, "archive")
+        # More than the cores, since a writer also waits for the disk and the GIL.
+        self._writers = ThreadPoolExecutor(min((os.cpu_count() or 1) + 2, 8), "unpack")
+        self._started: dict[tuple[Artifact, Selection], Future[Unpacked]] = {}
+        self._budget = DiskBudget()
+        self._sizes: dict[Artifact, int] = {}
+        self._numbers = itertools.count()
+
+    def __enter__(self) -> Fetcher:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """End the work that nobody waited for, before its folders are removed."""
+        if not all(future.done() for future in self._started.values()):
+            self._workers.stop()
+        self._readers.shutdown(cancel_futures=True)
+        self._writers.shutdown()
+        self._workers.resume()
+
+    def measure(self, artifacts: list[Artifact]) -> dict[Artifact, int]:
+        """The sizes of those that no other tree has. An HTML index gives none, so their servers are asked."""
+
+        def size_of(artifact: Artifact) -> int:
+            with suppress(NoRanges):
+                if artifact.size is None:
+                    file = self._archives.open(artifact, self._plan)
+                    file.fetch([], or_whole=False)
+                    return file.size()
+            return artifact.size or 0
+
+        lacking = [artifact for artifact in artifacts if not self._reusable.has(artifact, EVERYTHING.wanted)]
+        self._sizes = dict(zip(lacking, self._workers.map(size_of, lacking), strict=True))
+        return self._sizes
+
+    def require_space_for(self, sizes: dict[Artifact, int]) -> None:
+        unpacked = sum(sizes.values()) * _EXPANSION
+        remote = [artifact for artifact in sizes if self._archives.is_remote(artifact, self._plan)]
+        packed = min(sum(sizes[artifact] for artifact in remote), max([BUDGET_BYTES, *sizes.values()]))
+        needed = unpacked + packed - sum(map(self._archives.bytes_here, remote))
+        require_space(self._scratch, int(needed), f"Provisioning {self._plan}")
+
+    def start(self, artifact: Artifact, layout: Layout, selection: Selection) -> Future[Unpacked]:
+        if (artifact, selection) not in self._started:
+            self._started[artifact, selection] = self._readers.submit(
+                self._fetch, artifact, layout, selection
+            )
+        return self._started[artifact, selection]
+
+    def has_started(self, artifact: Artifact, selection: Selection) -> bool:
+        return (artifact, selection) in self._started
+
+    def _fetch(self, artifact: Artifact, layout: Layout, selection: Selection) -> Unpacked:
+        folder = self._scratch / f"unpacked-{next(self._numbers)}"
+        folder.mkdir()
+        if contents := self._reusable.give(artifact, selection.wanted, folder):
+            self._reporter.detail(f"Took the files of {artifact.filename} from the cache")
+            return Unpacked(artifact, folder, contents)
+        size = 0 if selection.is_small else self._sizes.get(artifact, 0)
+        with self._budget.holding(size) if size > SEGMENT_BYTES else nullcontext():
+            self._workers.check_running()
+            return Unpacked(artifact, folder, self._from_archive(artifact, layout, selection, folder))
+
+    def _from_archive(
+        self, artifact: Artifact, layout: Layout, selection: Selection, folder: Path
+    ) -> Contents:
+        file = self._archives.open(artifact, self._plan)
+
+        def write_out(archive: Archive) -> Contents:
+            shutil.rmtree(folder)  # A first attempt, from ranges, may have left files.
+            folder.mkdir()
+            if artifact.size not in (None, file.size()) and file.sha256 is None:
+                raise archive.damaged("it does not have the size that was pinned")
+            if artifact.record_sha256 not in (None, archive.record_sha256):
+                subject = f"The RECORD of {artifact.filename}"
+                raise wrong_digest(subject, artifact.record_sha256 or "", archive.record_sha256 or "(none)")
+            places = layout(archive, artifact.name)
+            return unpack(
+                archive, places, selection.wanted, folder, self._writers, self._workers.check_running
+            )
+
+        if artifact.origin == "conda":
+            file.complete(artifact.sha256, check_every_member)
+            contents = unpack_conda(file.path, artifact, folder)
+        else:
+            in_part = selection.is_small and artifact.is_wheel and artifact.sha256 is not None
+            contents = use_archive(file, artifact.sha256, write_out, in_part=in_part)
+        contents.sha256 = artifact.sha256 or file.sha256
+        if selection is EVERYTHING:
+            # An archive that is deleted this soon is seldom written to the disk at all.
+            self._reusable.offer(artifact, contents, folder)
+            self._archives.discard(file)
+        return contents
+
+
+def collect(futures: Iterable[Future[Unpacked]]) -> list[Unpacked]:
+    """In the order given, but failing as soon as any one does."""
+    futures = list(futures)
+    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+        future.result()
+    return [future.result() for future in futures]

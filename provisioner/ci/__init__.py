@@ -1,0 +1,1 @@
+"""Warming, keying and mirroring the cache for a matrix of builds."""

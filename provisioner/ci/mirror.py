@@ -1,0 +1,65 @@
+"""Write the locked archives as a folder for --find-links or a static web server."""
+
+from __future__ import annotations
+
+import html
+import shutil
+from pathlib import Path
+from urllib.parse import quote
+
+from provisioner.archive.zip import check_every_member
+from provisioner.errors import IntegrityError, ProvisionError
+from provisioner.lock.file import Lock
+from provisioner.model.plan import Artifact
+from provisioner.report import Reporter
+from provisioner.settings.model import Settings
+from provisioner.sources.connect import connect
+from provisioner.store.cache import replace_text
+from provisioner.store.writer import require_space
+from provisioner.transfer.files import File, Keep, LocalFile
+
+_MARK = "<!-- Written by `provision cache mirror`. -->"
+
+
+def write_mirror(lock: Lock, folder: Path, settings: Settings, reporter: Reporter) -> list[Artifact]:
+    """Files that are there and right stay, and so do those of other locks."""
+    page = folder / "index.html"
+    lines = page.read_text(encoding="utf-8", errors="replace").splitlines() if page.exists() else [_MARK]
+    if _MARK not in lines:
+        raise ProvisionError(f"{page} is not one of ours, and would be replaced.", "Choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {artifact: plan for plan in lock.plans for artifact in plan.artifacts}
+    lacking = [artifact for artifact in files if not _is_there(folder / artifact.filename, artifact)]
+    require_space(folder, sum(artifact.size or 0 for artifact in lacking), "The mirror")
+    if lacking:
+        with connect(settings, reporter) as (_, archives):
+            archives.workers.map(lambda each: _copy(archives.open(each, files[each]), each, folder), lacking)
+
+    links = {line.partition("#")[0]: line for line in lines if line.startswith("<a ")}
+    for file in files:
+        start = f'<a href="{quote(file.filename)}'
+        links[start] = f'{start}#sha256={file.sha256}">{html.escape(file.filename)}</a><br>'
+    replace_text(page.resolve(), "\n".join(("<!DOCTYPE html>", _MARK, *sorted(links.values()), "")))
+    return list(files)
+
+
+def _is_there(path: Path, artifact: Artifact) -> bool:
+    if not path.is_file():
+        return False
+    file = LocalFile(path)
+    try:
+        return bool(file.complete(artifact.sha256, check_every_member))
+    except IntegrityError:
+        return False
+    finally:
+        file.close(Keep.EVERYTHING)
+
+
+def _copy(file: File, artifact: Artifact, folder: Path) -> None:
+    file.complete(artifact.sha256, check_every_member)
+    scratch = folder / f".{artifact.filename}.tmp"
+    try:
+        shutil.copyfile(file.path, scratch)
+        scratch.replace(folder / artifact.filename)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,72 @@
+"""Which builds `cache warm` and `cache key` mean: those that the flags name, or the whole lock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from provisioner import flow
+from provisioner.lock.file import Lock
+from provisioner.lock.lookup import project_lock
+from provisioner.model.flavour import CPU
+from provisioner.model.plan import Plan, short_hash
+from provisioner.report import Reporter
+from provisioner.resolve.query import Choice, Query
+from provisioner.settings.matrix import BUILD_AXES, combinations
+from provisioner.settings.model import LOCK_NAME, Layer, Settings
+
+_NARROWING = (Layer.FLAG, Layer.ENVIRONMENT)
+
+
+@dataclass(frozen=True)
+class Entry:
+    settings: Settings
+    choice: Choice | None = None  # from the lock
+
+    @property
+    def may_be_cuda(self) -> bool:
+        return self.choice.plan.is_cuda if self.choice else self.settings.flavour != CPU
+
+
+def entries(given: Mapping[str, Any]) -> Iterator[Entry]:
+    for settings in combinations(given):
+        lock = project_lock(settings)
+        plans = _locked_plans(settings, lock) if lock else []
+        for plan in plans:
+            yield Entry(replace(settings, platform=plan.platform), Choice(plan, LOCK_NAME))
+        if not plans:
+            yield Entry(settings)
+
+
+def _locked_plans(settings: Settings, lock: Lock) -> list[Plan]:
+    """Flags and variables narrow the lock. The project's file names one build of it, and so does not."""
+
+    def fitting(settings: Settings) -> list[Plan]:
+        return [
+            plan
+            for plan in lock.plans
+            if Query(replace(settings, platform=settings.platform or plan.platform)).fits(plan)
+        ]
+
+    widened = settings
+    for axis, anything in (("torch", ""), ("flavour", None), ("platform", None)):
+        if settings.comes_from(axis, Layer.FILE):
+            widened = replace(widened, **{axis: anything})  # type: ignore[arg-type]
+    plans, is_narrowed = fitting(widened), any(settings.comes_from(axis, *_NARROWING) for axis in BUILD_AXES)
+    if not plans or not (fitting(settings) or is_narrowed):
+        return []  # The ordinary flow then warns, or fails under --locked.
+    if settings.flavour is None and settings.comes_from("flavour", *_NARROWING):
+        return list(filter(None, [Query(widened).best_of(plans)]))
+    return plans
+
+
+def cache_key(given: Mapping[str, Any], reporter: Reporter) -> str:
+    """A tree's name stands for its content, so the key is made of the names."""
+    names: set[str] = set()
+    for entry in entries(given):
+        plan = (entry.choice or flow.choose(entry.settings, reporter, pinned=True)).plan
+        if not entry.choice:
+            Query(entry.settings).warn_if_auto_gave_cpu(plan, reporter)
+        names.update(tree.name for tree in flow.wanted_trees(entry.settings, plan).values())
+    return f"provision-v1-{short_hash(sorted(names))}"

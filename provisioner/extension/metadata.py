@@ -1,0 +1,116 @@
+"""Give a wheel the torch requirement and the label of the build that it is for.
+
+Our entry point calls `wrap_commands`, since build_ext runs too late for this.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from provisioner.errors import ProvisionError
+from provisioner.extension import context, process, service
+from provisioner.extension.classes import CppExtension, stable_abi_of, wants_cuda
+from provisioner.extension.command import BuildExtension
+from provisioner.extension.context import reporter
+from provisioner.extension.wheels import refuse_stubs
+from provisioner.model.versions import release_numbers
+
+_MAKES_METADATA = {"dist_info", "bdist_wheel", "editable_wheel", "install", "develop"}
+
+
+def wrap_commands(distribution: Any) -> None:
+    run_commands = distribution.run_commands
+
+    def run_with_metadata() -> None:
+        # By now the command line and pyproject.toml have been read.
+        ours = [module for module in distribution.ext_modules or () if isinstance(module, CppExtension)]
+        with process.ending_setup_on_error():
+            if context.current().unmodified and not process.is_only_describing():
+                _require_cuda_code(distribution)
+            if ours:
+                _use_our_command(distribution)
+                _adjust(distribution, ours)
+            run_commands()
+            for command, _, path in distribution.dist_files if ours else ():
+                if command == "bdist_wheel":
+                    refuse_stubs(Path(path))
+
+    distribution.run_commands = run_with_metadata
+
+
+def _use_our_command(distribution: Any) -> None:
+    """Torch's extensions carry their include folders, so some projects never name its command."""
+    theirs = distribution.cmdclass.get("build_ext", BuildExtension)
+    if not issubclass(theirs, BuildExtension):
+        is_plain = issubclass(BuildExtension, theirs)
+        theirs = BuildExtension if is_plain else type(theirs.__name__, (theirs, BuildExtension), {})
+    distribution.cmdclass["build_ext"] = theirs
+
+
+def _adjust(distribution: Any, extensions: list[CppExtension]) -> None:
+    if _MAKES_METADATA.isdisjoint(distribution.commands):
+        # An sdist must mark its requirements as dynamic, or installers would trust them for the wheel.
+        is_dynamic = "sdist" in distribution.commands and "dependencies" not in service.ask(
+            service.static_metadata
+        )
+        if is_dynamic and service.ask(service.runtime) == "torch":
+            _add_requirement(distribution, "torch")
+        return
+    target = process.target(any(map(wants_cuda, extensions)))
+    static = service.ask(service.static_metadata)
+    stable = [stable_abi_of(extension) for extension in extensions]
+    is_stable = None not in stable
+    major, minor = max(filter(None, stable)) if is_stable else release_numbers(target.version)[:2]
+    if target.runtime == "torch":
+        requirement = f"torch>={major}.{minor}" if is_stable else f"torch=={major}.{minor}.*"
+        if "dependencies" not in static:
+            _add_requirement(distribution, requirement)
+        elif not any(_says_as_much(given, requirement) for given in static["dependencies"] or ()):
+            reporter.warn(
+                f"the wheel should require {requirement}, but static [project] dependencies leave no room for "
+                'it. Add "dependencies" to `dynamic`, and give them as install_requires in setup().'
+            )
+    if target.label_origin:
+        _add_label(
+            distribution, target.label_origin, f"torch{major}.{minor}{target.flavour}", "version" in static
+        )
+
+
+def _says_as_much(given: str, requirement: str) -> bool:
+    return re.match(re.escape(requirement.removesuffix(".*")) + r"\b", "".join(given.split())) is not None
+
+
+def _add_requirement(distribution: Any, requirement: str) -> None:
+    requirements = [*(distribution.install_requires or ()), requirement]
+    distribution.install_requires = distribution.metadata.install_requires = list(dict.fromkeys(requirements))
+
+
+def _add_label(distribution: Any, origin: str, label: str, is_static: bool) -> None:
+    if is_static:
+        raise ProvisionError(
+            f"local-label (from {origin}) cannot change a static [project] version.",
+            'Add "version" to `dynamic`, and give it in setup().',
+        )
+    version = distribution.get_version()
+    if not version.endswith(label):
+        distribution.metadata.version = f"{version}{'.' if '+' in version else '+'}{label}"
+
+
+def _require_cuda_code(distribution: Any) -> None:
+    """A setup.py written for torch may look for a GPU in its own way, and quietly leave CUDA out."""
+    if not process.has_cuda_sources():
+        return
+    target, extensions = process.target(), distribution.ext_modules or ()
+    # An extension with no sources is built by something else, such as CMake.
+    if not target.flavour.is_cuda or any(
+        wants_cuda(extension) or not extension.sources for extension in extensions
+    ):
+        return
+    problem = f"setup.py builds no CUDA code, although the flavour is {target.flavour}."
+    if target.is_flavour_named:
+        raise ProvisionError(
+            problem, "Set the variable by which this project turns CUDA on, or ask for the cpu flavour."
+        )
+    reporter.warn(problem)

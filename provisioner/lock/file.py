@@ -1,0 +1,115 @@
+"""libtorch.lock: saved Plans, as TOML that is sorted and holds no address."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from provisioner.errors import ProvisionError, UsageError
+from provisioner.model.flavour import Flavour
+from provisioner.model.plan import Artifact, Plan
+from provisioner.model.platform import Platform
+from provisioner.model.versions import release_numbers
+from provisioner.settings import values
+from provisioner.settings.model import Settings
+from provisioner.settings.toml import read_toml
+
+FORMAT = 1
+_HEADER = "# Written by `provision lock`. Commit it; `provision lock --upgrade` moves it.\n"
+_REWRITE = "Restore it from version control, or delete it and run `provision lock`."
+
+
+@dataclass(frozen=True)
+class Lock:
+    # Each build, with the versions that were asked for it, so that --upgrade can ask again.
+    requests: dict[Plan, set[str]]
+
+    @property
+    def plans(self) -> list[Plan]:
+        return sorted(
+            self.requests, key=lambda plan: (release_numbers(plan.version), str(plan), plan.torch.filename)
+        )
+
+    def to_text(self) -> str:
+        import tomli_w
+
+        plans = self.plans
+        sections = [tomli_w.dumps({"format": FORMAT})]
+        sections += [f"[[build]]\n{tomli_w.dumps(_build_table(plan, self.requests[plan]))}" for plan in plans]
+        files = {artifact.filename: artifact for plan in plans for artifact in plan.artifacts}
+        sections += [f"[[file]]\n{tomli_w.dumps(_file_table(files[name]))}" for name in sorted(files)]
+        return _HEADER + "\n".join(sections)
+
+
+def read_lock(path: Path) -> Lock | None:
+    if not path.exists():
+        return None
+    try:
+        document = read_toml(path)
+    except UsageError as error:
+        raise ProvisionError(error.cause, _REWRITE) from None
+    version = document.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise ProvisionError(
+            f"{path} has format {version}, and this release reads formats up to {FORMAT}.",
+            "Upgrade libtorch-provisioner.",
+        )
+    try:
+        if version != FORMAT:
+            raise ValueError("it does not say `format = 1`")
+        files = {table["filename"]: _artifact(table) for table in document["file"]}
+        if len(files) != len(document["file"]):
+            raise ValueError("it lists a file twice")
+        return Lock(
+            {_plan(table, files): set(map(values.version, table["requested"])) for table in document["build"]}
+        )
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ProvisionError(f"{path} is damaged: {problem}.", _REWRITE) from None
+
+
+def required_lock(settings: Settings, purpose: str) -> Lock:
+    if lock := read_lock(settings.lock_path):
+        return lock
+    step = f"Run `provision lock{' --no-locked' * settings.locked}`."
+    raise ProvisionError(f"{purpose} needs {settings.lock_path}, which does not exist.", step)
+
+
+def _build_table(plan: Plan, requested: set[str]) -> dict[str, object]:
+    table = {
+        "version": plan.version,
+        "flavour": str(plan.flavour),
+        "platform": str(plan.platform),
+        "requested": sorted(specifier or "latest" for specifier in requested),
+        "cut-from": plan.cut_from and str(plan.cut_from),
+        "libtorch": plan.torch.filename,
+        "wheels": [wheel.filename for wheel in plan.wheels],
+        "compiler": [part.filename for part in plan.compiler],
+        "unpinned": list(plan.unpinned),
+        "unavailable": list(plan.unavailable),
+    }
+    return {key: value for key, value in table.items() if value}
+
+
+def _file_table(artifact: Artifact) -> dict[str, object]:
+    return {key.replace("_", "-"): value for key, value in vars(artifact).items() if value is not None}
+
+
+def _artifact(table: dict[str, Any]) -> Artifact:
+    keys = ("name", "version", "filename", "origin", "size", "sha256")
+    return Artifact(**{key: table[key] for key in keys}, record_sha256=table.get("record-sha256"))
+
+
+def _plan(table: dict[str, Any], files: dict[str, Artifact]) -> Plan:
+    return Plan(
+        table["version"],
+        Flavour.parse(table["flavour"]),
+        Platform.parse(table["platform"]),
+        files[table["libtorch"]],
+        tuple(files[name] for name in table.get("wheels", ())),
+        tuple(files[name] for name in table.get("compiler", ())),
+        values.flavour(table["cut-from"]) if table.get("cut-from") else None,
+        tuple(map(str, table.get("unavailable", ()))),
+        tuple(map(str, table.get("unpinned", ()))),
+    )

@@ -1,0 +1,93 @@
+"""Make a lock: choose each build of a matrix, and pin every byte of it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from provisioner.archive.zip import Archive, check_every_member, use_archive
+from provisioner.errors import IntegrityError, ProvisionError, UsageError
+from provisioner.lock.file import Lock
+from provisioner.lock.lookup import project_lock
+from provisioner.model.plan import Artifact, Plan
+from provisioner.report import Reporter
+from provisioner.resolve.query import Query
+from provisioner.resolve.resolver import Resolver
+from provisioner.settings.matrix import BUILD_AXES, possible
+from provisioner.settings.model import Layer, Settings
+from provisioner.sources.archives import Archives
+from provisioner.sources.connect import connect
+
+
+def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
+    """A build that the present lock has stays as it is, unless `upgrade` is set. Under `locked` it is only checked."""
+    first = asked[0]
+    if first.locked and first.upgrade:
+        raise UsageError(
+            "--locked forbids what --upgrade asks for.", "Drop one of them, or pass --no-locked."
+        )
+    old = project_lock(first)
+    requests: dict[Plan, set[str]] = {}
+    pending = []
+    for settings in _carried_over(asked, old) if old else asked:
+        if plan := Query(settings).best_of(old.plans) if old and not first.upgrade else None:
+            requests.setdefault(plan, set()).add(settings.torch)
+        else:
+            pending.append(settings)
+    if pending and first.locked:
+        lacking = " and no ".join(str(Query(settings)) for settings in pending)
+        raise ProvisionError(f"{first.lock_path} has no {lacking}.", "Run `provision lock --no-locked`.")
+    if pending:
+        with connect(first, reporter, planning=True) as (catalog, archives):
+            pins = {file.filename: file for plan in requests for file in plan.artifacts}
+            for query in map(Query, pending):
+                plan = Resolver(query, catalog).resolve().plan
+                query.warn_if_auto_gave_cpu(plan, reporter)
+                if plan.unavailable:
+                    reporter.warn(f"no source has {', '.join(plan.unavailable)}, which torch {plan} pins.")
+                requests.setdefault(_pinned(archives, plan, pins), set()).add(query.specifier)
+    return old if old and first.locked else Lock(requests)
+
+
+def _carried_over(asked: list[Settings], old: Lock) -> list[Settings]:
+    """What no flag names stays as the lock was asked, as long as the settings name one of its requests."""
+    first = asked[0]
+    before: list[dict[str, Any]] = [
+        dict(zip(BUILD_AXES, (specifier, plan.flavour, plan.platform), strict=True))
+        for plan, specifiers in old.requests.items()
+        for specifier in sorted(specifiers)
+    ]
+    unflagged = [axis for axis in BUILD_AXES if not first.comes_from(axis, Layer.FLAG)]
+    stated = {axis: getattr(first, axis) for axis in unflagged if getattr(first, axis)}
+    is_among_them = any(stated.items() <= request.items() for request in before)
+    carried = [axis for axis in unflagged if is_among_them or axis not in stated]
+    matrix = (
+        replace(each, **{axis: request[axis] for axis in carried}) for each in asked for request in before
+    )
+    return possible({(each.torch, each.flavour, each.platform): each for each in matrix}.values()) or asked
+
+
+def _pinned(archives: Archives, plan: Plan, pins: dict[str, Artifact]) -> Plan:
+    def pin(artifact: Artifact) -> Artifact:
+        if known := pins.get(artifact.filename):
+            if artifact.sha256 not in (None, known.sha256):
+                raise IntegrityError(
+                    f"{artifact.filename} is locked with sha256 {known.sha256}, and is now offered with "
+                    f"{artifact.sha256}.",
+                    "If the new file can be trusted, run `provision lock --upgrade`.",
+                )
+            return known
+        if artifact.origin == "conda":
+            return artifact
+        file = archives.open(artifact, plan)
+
+        def read_record(archive: Archive) -> str | None:
+            return archive.record_sha256
+
+        record = use_archive(file, artifact.sha256, read_record, in_part=artifact.sha256 is not None)
+        sha256 = artifact.sha256 or file.complete(None, check_every_member)
+        return replace(artifact, size=file.size(), sha256=sha256, record_sha256=record)
+
+    new = dict(zip(plan.artifacts, archives.workers.map(pin, plan.artifacts), strict=True))
+    pins.update({artifact.filename: artifact for artifact in new.values()})
+    return plan.with_artifacts(new)

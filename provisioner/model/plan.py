@@ -1,0 +1,139 @@
+"""The values that flow through the program: what is asked, and the exact files that answer it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from provisioner.model.flavour import Flavour
+from provisioner.model.platform import Platform
+
+PROFILES = ("full", "build")
+ORIGINS = ("index", "pytorch", "zip", "archive", "conda")
+# These names become paths, and they come from servers and lock files.
+PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+!-]{0,200}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked for. A field left at None comes from the settings, or has its default."""
+
+    version: str | None = None
+    flavour: str | None = None
+    platform: str | None = None
+    profile: str | None = None
+    nvcc: bool | None = None
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """One archive. It has no address, so a Plan holds no secret and works through any mirror."""
+
+    name: str
+    version: str
+    filename: str
+    origin: str = "index"
+    size: int | None = None
+    sha256: str | None = None
+    record_sha256: str | None = None
+
+    def __post_init__(self) -> None:
+        for text in (self.name, self.version, self.filename):
+            _require(PLAIN_NAME.fullmatch(text), f"{text!r} is not a plain name")
+        for digest in (self.sha256, self.record_sha256):
+            _require(digest is None or re.fullmatch(r"[0-9a-f]{64}", digest), f"{digest!r} is not a sha256")
+        _require(self.size is None or (isinstance(self.size, int) and self.size >= 0), "a size is a number")
+        _require(self.origin in ORIGINS, f"{self.origin!r} is not an origin")
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Artifact:
+        """Keys that a later release added are passed over."""
+        return cls(**{key: data[key] for key in cls.__dataclass_fields__ if key in data})
+
+    @property
+    def is_wheel(self) -> bool:
+        return self.filename.endswith(".whl")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One build: its libtorch archive, every NVIDIA wheel that may go with it, and its compiler."""
+
+    version: str
+    flavour: Flavour
+    platform: Platform
+    torch: Artifact
+    wheels: tuple[Artifact, ...] = ()
+    compiler: tuple[Artifact, ...] = ()
+    cut_from: Flavour | None = None
+    # Pins that no source had. They matter only if the walk asks for one.
+    unavailable: tuple[str, ...] = ()
+    # Names of the wheels that torch does not ask for. They are planned for their headers.
+    unpinned: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        _require(
+            re.fullmatch(r"\d+(\.\d+)+((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?", self.version), "bad version"
+        )
+
+    def __str__(self) -> str:
+        return f"{self.version} {self.flavour} for {self.platform}"
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.flavour.is_cuda
+
+    @property
+    def artifacts(self) -> tuple[Artifact, ...]:
+        return tuple(dict.fromkeys((self.torch, *self.wheels, *self.compiler)))
+
+    def prefix_name(self, profile: str) -> str:
+        """Users' binaries carry this name in their rpath: what goes into it can never change."""
+        content = _fingerprint((self.torch, *self.wheels))
+        return f"{self.version}-{self.flavour}-{self.platform}-{profile}-{content}"
+
+    @property
+    def toolkit_name(self) -> str:
+        return f"nvcc-{self.flavour}-{self.platform}-{_fingerprint(self.compiler)}"
+
+    def with_artifacts(self, new: dict[Artifact, Artifact]) -> Plan:
+        return replace(
+            self,
+            torch=new[self.torch],
+            wheels=tuple(new[wheel] for wheel in self.wheels),
+            compiler=tuple(new[part] for part in self.compiler),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        names = {"flavour": str(self.flavour), "platform": str(self.platform)}
+        return asdict(self) | names | {"cut_from": self.cut_from and str(self.cut_from)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Plan:
+        return cls(
+            data["version"],
+            Flavour.parse(data["flavour"]),
+            Platform.parse(data["platform"]),
+            Artifact.from_json(data["torch"]),
+            tuple(map(Artifact.from_json, data["wheels"])),
+            tuple(map(Artifact.from_json, data["compiler"])),
+            Flavour.parse(data["cut_from"]) if data["cut_from"] else None,
+            tuple(data["unavailable"]),
+            tuple(data["unpinned"]),
+        )
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _fingerprint(artifacts: tuple[Artifact, ...]) -> str:
+    return short_hash(sorted(artifact.sha256 or artifact.filename for artifact in artifacts))
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

@@ -1,0 +1,64 @@
+"""Version numbers, and what a build of torch says that it is."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from provisioner.model.flavour import PATTERN, Flavour
+from provisioner.model.platform import Platform
+
+
+class Identity(NamedTuple):
+    version: str
+    label: str  # a flavour's name, or one that we do not support, such as "rocm"
+
+    @classmethod
+    def parse(cls, text: str) -> Identity:
+        """From "2.9.1+cu128", as in a zip's build-version."""
+        version, _, local = text.strip().partition("+")
+        label = re.match(f"{PATTERN}|rocm|xpu", local)
+        return cls(version, label[0] if label else "cpu")
+
+    @classmethod
+    def from_version_py(cls, text: str) -> Identity:
+        fields = dict(re.findall(r"""(?m)^(\w+)(?::[^=\n]*)? *= *['"]([^'"\n]*)""", text))
+        stated = cls.parse(fields.get("__version__", ""))
+        if cuda := re.match(r"(\d\d)\.(\d)", fields.get("cuda", "")):
+            return cls(stated.version, f"cu{cuda[1]}{cuda[2]}")
+        return cls(stated.version, min({"hip", "rocm", "xpu"} & fields.keys(), default=stated.label))
+
+    @property
+    def flavour(self) -> Flavour | None:
+        """None unless this is a build that we can provision."""
+        return Flavour.named(self.label) if release_numbers(self.version) >= (2,) else None
+
+    def __str__(self) -> str:
+        return f"{self.version}+{self.label}"
+
+
+def full_version(version: str, flavour: Flavour, platform: Platform) -> str:
+    """As `torch.__version__` has it. Where there is only one flavour, upstream does not name it."""
+    return f"{version}+{flavour}" if platform.system.has_cuda else version
+
+
+def release_numbers(version: str) -> tuple[int, ...]:
+    """(2, 9, 1) for "2.9.1rc2"; () for text that does not start with a number."""
+    found = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, found[0].split("."))) if found else ()
+
+
+def dotted(numbers: Iterable[int]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def newest_first(versions: Iterable[str], *, finals_first: bool = False) -> list[str]:
+    distinct = set(versions)
+    if len(distinct) < 2:
+        return list(distinct)  # Spares the cached path the import below.
+
+    from packaging.version import Version
+
+    ordered = sorted(distinct, key=Version, reverse=True)
+    return sorted(ordered, key=lambda text: finals_first and Version(text).is_prerelease)

@@ -1,0 +1,110 @@
+"""A request with the host's facts filled in, and the answers to it that need no network."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from provisioner.model.flavour import CPU, Flavour
+from provisioner.model.plan import Plan, short_hash
+from provisioner.model.versions import newest_first
+from provisioner.report import Reporter
+from provisioner.resolve.auto import Auto
+from provisioner.resolve.host import host_platform
+from provisioner.settings import values
+from provisioner.settings.model import Settings
+from provisioner.urls import file_name, is_local, local_path, without_login
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    # Where the answer came from, in words that follow "from".
+    source: str
+    reasons: tuple[str, ...] = ()
+
+
+class Query:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.specifier = settings.torch
+        self.platform = settings.platform or host_platform()
+        self.auto = Auto(self.platform, settings.cuda_required or settings.nvcc)
+
+    def __str__(self) -> str:
+        version = self.specifier.removeprefix("==").removesuffix(".*")
+        return " ".join(
+            map(str, filter(None, ("torch", version, self.settings.flavour, "for", self.platform)))
+        )
+
+    @property
+    def flavour(self) -> Flavour | None:
+        """None only where some CUDA flavour is yet to be chosen."""
+        return self.settings.flavour or (CPU if self.auto.means_cpu else None)
+
+    @property
+    def key(self) -> str:
+        """The same for the same request of the same sources, whatever the profile. It holds no credential."""
+        settings = self.settings
+        parts: list[object] = [
+            self.specifier,
+            str((settings.flavour if settings.archive else self.flavour) or "auto"),
+        ]
+        parts += [
+            str(self.platform),
+            settings.source,
+            [url and without_login(url) for url in settings.addresses],
+        ]
+        if settings.archive and is_local(settings.archive) and local_path(settings.archive).exists():
+            status = local_path(settings.archive).stat()
+            parts += [status.st_size, status.st_mtime_ns]
+        elif not settings.archive and self.flavour is None and (graphics := self.auto.graphics).gpus:
+            parts += [graphics.driver, sorted({gpu.capability for gpu in graphics.gpus})]
+        theirs = settings.installers
+        indexes = (
+            []
+            if settings.index_url
+            else [theirs.main_indexes, theirs.extra_indexes, ["none"] * theirs.no_index]
+        )
+        # Only where they name a source, so that other requests keep the keys that caches know them by.
+        if any(named := [*indexes, [] if settings.find_links else theirs.find_links]):
+            parts.append([list(map(without_login, urls)) for urls in named])
+        return short_hash(parts)
+
+    def fits(self, plan: Plan) -> bool:
+        """Whether the settings allow this build. It takes no look at the GPUs."""
+        settings = self.settings
+        if settings.archive:
+            from_allowed_source = _letters(file_name(settings.archive)) == _letters(plan.torch.filename)
+        else:
+            from_allowed_source = settings.source in ("auto", plan.torch.origin)
+        return (
+            from_allowed_source
+            and plan.platform == self.platform
+            and settings.flavour in (None, plan.flavour)
+            and (not self.specifier or values.allows(self.specifier, plan.version))
+        )
+
+    def best_of(self, plans: Iterable[Plan]) -> Plan | None:
+        """The build that `auto` and "newest" mean among a lock's or a cache's."""
+        fitting = list(filter(self.fits, plans))
+        if not fitting:
+            return None
+        versions = newest_first((plan.version for plan in fitting), finals_first=not self.specifier)
+        builds = {each: {plan.flavour for plan in fitting if plan.version == each} for each in versions}
+        best = (versions[0], self.settings.flavour) if self.settings.flavour else self.auto.among(builds)
+        same = (plan for plan in fitting if (plan.version, plan.flavour) == best)
+        return max(same, key=lambda plan: (not plan.cut_from, plan.torch.filename))
+
+    def warn_if_auto_gave_cpu(self, plan: Plan, reporter: Reporter) -> None:
+        if (
+            not (self.settings.flavour or self.settings.archive or plan.is_cuda)
+            and plan.platform.system.has_cuda
+        ):
+            reporter.warn(
+                "the flavour is auto, which gives cpu on this host. For CUDA, name one, as in --flavour cu128."
+            )
+
+
+def _letters(filename: str) -> str:
+    return "".join(letter for letter in filename if letter.isascii() and letter.isalnum())

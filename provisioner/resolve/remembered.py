@@ -1,0 +1,29 @@
+"""Find a request in what the cache remembers."""
+
+from __future__ import annotations
+
+from provisioner.resolve.query import Choice, Query
+from provisioner.store.cache import Cache
+
+REMEMBERED = "the cache, which remembers this request (--upgrade looks for newer)"
+
+
+def from_cache(query: Query, cache: Cache) -> Choice | None:
+    settings = query.settings
+    if settings.upgrade and not settings.offline:
+        return None
+    remembered = cache.recall(query.key)
+    if not settings.offline:
+        return Choice(remembered, REMEMBERED) if remembered else None
+    cached = [plan for plan in cache.plans() if plan.is_cuda or not query.auto.cuda_required]
+    # With no network, a build that is here in this profile beats one that is only remembered.
+    ready = [
+        plan
+        for plan in cached
+        if any(cache.prefix(plan, kind).exists() for kind in (settings.profile, "full"))
+    ]
+    if remembered and remembered.prefix_name("full") in {plan.prefix_name("full") for plan in ready}:
+        return Choice(remembered, REMEMBERED)
+    if not settings.archive and (plan := query.best_of(ready)):
+        return Choice(plan, "the cache (--offline)")
+    return Choice(remembered, REMEMBERED) if remembered else None

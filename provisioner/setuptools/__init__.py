@@ -1,9 +1,0 @@
-"""Build torch extensions with setuptools, with no torch and no CUDA toolkit installed.
-
-The names and their arguments are those of `torch.utils.cpp_extension`.
-"""
-
-from provisioner.setuptools.command import BuildExtension
-from provisioner.setuptools.extensions import CppExtension, CUDAExtension, include_paths, library_paths
-
-__all__ = ["BuildExtension", "CUDAExtension", "CppExtension", "include_paths", "library_paths"]

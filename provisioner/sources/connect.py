@@ -1,0 +1,60 @@
+"""Open the sources for one run, and close them."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from provisioner.errors import IntegrityError, Unavailable, UsageError
+from provisioner.report import Reporter
+from provisioner.settings.model import Settings
+from provisioner.sources.archives import Archives
+from provisioner.sources.builds import BuildReader
+from provisioner.sources.catalog import Catalog
+from provisioner.store.cache import Cache
+from provisioner.store.writer import Writer
+from provisioner.transfer.files import Keep
+from provisioner.transfer.http import Http
+from provisioner.transfer.open_files import OpenFiles
+from provisioner.transfer.workers import Workers
+from provisioner.urls import is_local
+
+
+@contextmanager
+def connect(
+    settings: Settings, reporter: Reporter, *, planning: bool = False
+) -> Iterator[tuple[Catalog, Archives]]:
+    """A run that is only `planning` leaves whole downloads for the one that will unpack them."""
+    cache, installers, workers = Cache(settings.cache_dir), settings.installers, Workers()
+    addresses = (*settings.addresses, settings.conda_url, *installers.addresses)
+    http = Http(
+        reporter,
+        workers,
+        offline=settings.offline,
+        timeout=settings.timeout,
+        certificates=installers.certificates,
+        logins=[url for url in addresses if url and "@" in url and not is_local(url)],
+    )
+    with ExitStack() as stack:
+        stack.callback(http.close)
+        if planning and not cache.is_writable:
+            cache = Cache(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="provision-"))))
+        writer = Writer(cache, reporter)
+        # Without locks, two runs could not share a .part file.
+        folder = cache.downloads if writer.has_locks else stack.enter_context(writer.scratch())
+        files, keep = OpenFiles(folder, http, workers, reporter), Keep.EVERYTHING
+        catalog = Catalog(settings, http, BuildReader(http, files), workers, reporter)
+        try:
+            yield catalog, Archives(catalog, files, workers)
+            keep = Keep.WHOLE_FILES if planning else Keep.UNFINISHED
+        except IntegrityError:
+            keep = Keep.NOTHING
+            raise
+        except (Unavailable, UsageError):
+            keep = Keep.WHOLE_FILES
+            raise
+        finally:
+            workers.stop()
+            files.close(keep)

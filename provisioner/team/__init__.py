@@ -1,1 +1,0 @@
-"""The same bytes on every machine: locking, warming, keying and mirroring a matrix of builds."""
