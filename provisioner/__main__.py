@@ -1,3 +1,14 @@
-from provisioner.cli import main
+"""Where the command starts. It imports nothing before it can answer Ctrl-C."""
 
-main()
+
+def main() -> None:
+    try:
+        from provisioner import cli
+
+        cli.main()
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -52,3 +52,13 @@ def explaining_os_errors() -> Iterator[None]:
             step = "Check the path, and run again."
         subject = f"{error.filename}: " if error.filename else ""
         raise ProvisionError(f"{subject}{error.strerror or error}", step) from error
+
+
+@contextmanager
+def writing_to(path: object) -> Iterator[None]:
+    """A write to an open file fails without that file's name."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise

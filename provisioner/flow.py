@@ -55,13 +55,15 @@ def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcom
         known = fixed or from_cache(query, cache)  # Whoever held the lock may have answered this request.
         choice = known or Resolver(query, catalog).resolve()
         _check_before_download(settings, choice.plan)
+        if not cache.prefix(choice.plan, settings.profile).exists():
+            Query(replace(settings, platform=choice.plan.platform)).warn_if_unusable(choice.plan, reporter)
         if not known or not choice.plan.torch.sha256:
             choice = replace(choice, plan=archives.with_digests(choice.plan))
         made = [
             _make_tree(kind, tree, choice.plan, archives, writer, reporter)
             for kind, tree in wanted_trees(settings, choice.plan).items()
         ]
-        if choice != fixed:
+        if choice != fixed and not catalog.indexes.failed:
             cache.remember(query.key, choice.plan)
     if outcome := _open_trees(settings, choice, reporter):
         return replace(outcome, was_cached=not any(made), downloaded_bytes=catalog.downloaded_bytes)
@@ -81,7 +83,8 @@ def choose(settings: Settings, reporter: Reporter, *, dry_run: bool = False, pin
         catalog.reader.may_download = not dry_run
         choice = Resolver(query, catalog).resolve()
         plan = archives.with_digests(choice.plan, download=pinned)
-    if not dry_run and cache.is_writable and plan.torch.sha256 and not plan.unavailable:
+    is_final = plan.torch.sha256 and not plan.unavailable and not catalog.indexes.failed
+    if is_final and not dry_run and cache.is_writable:
         cache.remember(query.key, plan)
     return replace(choice, plan=plan)
 

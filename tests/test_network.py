@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 
 from provisioner import limits
 from provisioner.report import Reporter
+from provisioner.settings.setup import Access
 from provisioner.transfer import http, remote_file, sockets
 from provisioner.transfer.part import merged, subtract
 from provisioner.transfer.proxies import is_exempt
@@ -247,7 +248,7 @@ def test_large_files_come_in_parallel_ranges_within_the_connection_limit(upstrea
 def test_httpcore_passes_on_reads_larger_than_it_asks_for(secure):
     """It promises no such thing, and our speed rests on it."""
     secure.files["/big"] = noise(8_000_000)
-    client = http.Http(Reporter(), Workers(), certificates="authority.pem")
+    client = http.Http(Reporter(), Workers(), access=Access(authorities=["authority.pem"]))
     with client.request(f"{secure.url}/big", {}) as reply:
         pieces = [piece for piece in reply.body if not time.sleep(0.01)]
     client.close()

@@ -63,7 +63,7 @@ runs:
       run: bash "$GITHUB_ACTION_PATH/steps.sh" key
 
     - id: restore
-      uses: actions/cache/restore@v4
+      uses: actions/cache/restore@v5
       with:
         path: ${{ steps.key.outputs.cache-dir }}/provision-v1
         key: ${{ steps.key.outputs.key }}
@@ -74,7 +74,7 @@ runs:
       run: bash "$GITHUB_ACTION_PATH/steps.sh" warm
 
     - if: steps.restore.outputs.cache-hit != 'true'
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v5
       with:
         path: ${{ steps.key.outputs.cache-dir }}/provision-v1
         key: ${{ steps.key.outputs.key }}

@@ -65,7 +65,9 @@ def doctor_command(binary: str | None, as_json: bool, **given: Any) -> None:
 
 def _host_lines(report: dict[str, Any]) -> Iterator[str]:
     host, auto = report["host"], report["auto"]
-    gpus = [("GPU", f"{gpu['name']}, compute capability {gpu['capability']}") for gpu in host["gpus"]]
+    gpus = [
+        ("GPU", f"{gpu['name']}, compute capability {gpu['capability'] or 'unknown'}") for gpu in host["gpus"]
+    ]
     rows: list[tuple[object, ...]] = [(name, host[name]) for name in ("platform", "glibc", "driver")]
     rows += [*(gpus or [("GPU", "none")]), *host["compilers"].items()]
     yield "Host"

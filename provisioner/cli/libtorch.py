@@ -10,6 +10,7 @@ from provisioner import flow
 from provisioner.cli import summary
 from provisioner.cli.options import SELECTION, json_option, settings_options, upgrade_option, with_version
 from provisioner.cli.terminal import output, output_json, show, terminal
+from provisioner.resolve.query import Query
 from provisioner.settings.model import load_settings
 
 
@@ -32,6 +33,7 @@ def libtorch_command(version: str | None, dry_run: bool, as_json: bool, **given:
     with terminal() as reporter:
         if dry_run:
             choice = flow.choose(settings, reporter, dry_run=True)
+            Query(settings).warn_if_unusable(choice.plan, reporter)
         else:
             outcome = flow.obtain(settings, reporter)
             reporter.note("\n".join(summary.outcome_lines(outcome)))

@@ -69,15 +69,17 @@ def plan_lines(choice: Choice, settings: Settings) -> list[str]:
     lines = [*_heading(choice, settings.profile), *(f"  {line}" for line in table(rows))]
     lines += [f"  No source has {pin}" for pin in plan.unavailable]
     whole = [file for file, use in planned.items() if use in (_Use.WHOLE, _Use.IF_NEEDED, _Use.FOR_NVCC)]
-    total = human_size(sum(file.size or 0 for file in whole))
-    if not all(file.size for file in whole):
-        total += ", and files whose size their index does not give,"
+    known, unknown = sum(file.size or 0 for file in whole), sum(not file.size for file in whole)
+    amounts = [f"up to {human_size(known)} in whole archives"] if known else []
+    amounts += (
+        [f"{unknown} archive{'s' * (unknown > 1)} whose size the index does not give"] if unknown else []
+    )
     prefix = _prefix(plan, settings)
     if prefix and prefix.exists():
         lines.append(f"Already in the cache as {prefix}")
         return lines
     if whole:
-        lines.append(f"Would download up to {total} in whole archives, less what other prefixes have")
+        lines.append(f"Would download {', and '.join(amounts)}, less what other prefixes have")
     if plan.torch not in whole:
         # The exact figure would take the archives' directories and, for a cut, the libraries themselves.
         usual = "25 MB" if settings.profile == "build" else "160 MB"

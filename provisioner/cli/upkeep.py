@@ -76,6 +76,8 @@ def verify_command(repair: bool, as_json: bool, **given: Any) -> None:
     with terminal() as reporter:
         for tree in Cache(settings.cache_dir).trees():
             damage, repaired = find_damage(tree), False
+            if not tree.exists():
+                continue  # It was pruned meanwhile.
             if damage and repair:
                 try:
                     with explaining_os_errors():
@@ -139,7 +141,6 @@ def prune_command(
       provision cache prune --older-than 30d --dry-run
     """
     from provisioner.store.prune import Policy, prune
-    from provisioner.store.writer import Writer
 
     settings, keep = load_settings(given), None
     if ci:
@@ -147,7 +148,7 @@ def prune_command(
         keep = frozenset(tree.name for plan in plans for tree in cache.trees_of(plan).values())
     with terminal() as reporter:
         pruned = prune(
-            Writer(Cache(settings.cache_dir), reporter), Policy(older_than, max_size, keep, force, dry_run)
+            Cache(settings.cache_dir), Policy(older_than, max_size, keep, force, dry_run), reporter
         )
     if as_json:
         removed = [{"path": path, "freed_bytes": size} for path, size in pruned.removed.items()]

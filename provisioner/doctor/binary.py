@@ -9,6 +9,7 @@ from pathlib import Path
 from provisioner import libraries
 from provisioner.doctor.findings import Finding
 from provisioner.doctor.machine import gpu_findings
+from provisioner.doctor.symbols import SymbolChecks
 from provisioner.elf.linkage import follow_dlopen, is_optional
 from provisioner.elf.loader import Node, Process, Rule
 from provisioner.elf.reader import dynamic_strings, glibc_needed, uses_cxx11_abi
@@ -56,6 +57,7 @@ class Examination:
         )
 
     def findings(self, graphics: Graphics) -> list[Finding]:
+        symbols = SymbolChecks(self.process, self._is_at_home)
         checks = (
             self._missing,
             self._two_libtorches,
@@ -65,6 +67,9 @@ class Examination:
             self._mixed_abi,
             self._old_glibc,
             self._relative_paths,
+            symbols.missing_versions,
+            symbols.executable_stacks,
+            symbols.blas_takeover,
         )
         found = [finding for check in checks for finding in check()]
         if "torch_cuda" in self._torch and graphics.gpus and (build := self._build()) and build.flavour:

@@ -11,7 +11,8 @@ from typing import Any
 from provisioner.doctor.findings import Finding
 from provisioner.errors import Unavailable
 from provisioner.lock.lookup import from_lock
-from provisioner.model.flavour import CPU, KNOWN_FLAVOURS, Flavour
+from provisioner.model.flavour import CPU, Flavour
+from provisioner.model.plan import Plan
 from provisioner.model.versions import dotted, release_numbers
 from provisioner.report import Reporter
 from provisioner.resolve import host, releases
@@ -33,7 +34,10 @@ def describe_host(graphics: Graphics) -> dict[str, Any]:
         "platform": host.host_platform(),
         "glibc": dotted(glibc) if glibc else None,
         "driver": graphics.driver,
-        "gpus": [{"name": gpu.name, "capability": dotted(gpu.capability)} for gpu in graphics.gpus],
+        "gpus": [
+            {"name": gpu.name, "capability": gpu.capability and dotted(gpu.capability)}
+            for gpu in graphics.gpus
+        ],
         "compilers": {name: _version_of(program) for name, program in programs.items()},
     }
 
@@ -80,6 +84,8 @@ def host_findings(settings: Settings, graphics: Graphics, auto: dict[str, Any]) 
         findings.append(
             Finding("no-gpu", f"{graphics.trouble or 'No NVIDIA GPU or driver'}: CUDA builds run on the CPU.")
         )
+    elif plan := _locked_plan(settings):
+        findings += gpu_findings(plan.version, plan.flavour, graphics) if plan.is_cuda else []
     elif settings.flavour and settings.flavour.is_cuda:
         findings += gpu_findings(next(iter(_versions(settings)), "2"), settings.flavour, graphics)
     elif settings.flavour is None and auto["flavour"] is None:
@@ -103,13 +109,16 @@ def gpu_findings(version: str, flavour: Flavour, graphics: Graphics) -> list[Fin
     problem = releases.mismatch(version, flavour, platform, graphics)
     if problem is None:
         return []
-    usable = (each for each in KNOWN_FLAVOURS if not releases.mismatch(version, each, platform, graphics))
-    other = f"--flavour {max(usable, default=CPU)}"
-    if problem.is_driver:
-        return [
-            Finding("unsupported-driver", f"{problem.text}.", f"Update the driver, or build with {other}.")
-        ]
-    return [Finding("unsupported-gpu", f"{problem.text}.", f"Build with {other}.")]
+    kind = "unsupported-driver" if problem.is_driver else "unsupported-gpu"
+    return [Finding(kind, f"{problem.text}.", releases.remedy(problem, version, platform, graphics))]
+
+
+def _locked_plan(settings: Settings) -> Plan | None:
+    try:
+        choice = from_lock(Query(replace(settings, locked=False)), Reporter())
+    except Unavailable:
+        return None
+    return choice.plan if choice and choice.plan.platform == host.host_platform() else None
 
 
 def _versions(settings: Settings) -> list[str]:

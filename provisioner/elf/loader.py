@@ -86,6 +86,9 @@ class Process:
         self._load_needs(first_new)
         return node
 
+    def loaded_as(self, name: str) -> Node | None:
+        return self._by_name.get(name)
+
     def search(self, requester: Node, name: str) -> Iterator[tuple[Path, Elf, Route]]:
         """Every file that could serve, in the loader's order, with the rule that leads to it."""
         for path, route in self._candidates(requester, name):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,12 +30,19 @@ class Elf:
     interpreter: str | None = None
     # Where the dynamic string table lies in the file: offset and size.
     strings: tuple[int, int] = (0, 0)
+    executable_stack: bool = False
 
 
 def read_elf(path: Path) -> Elf:
+    with reading_elf(path) as file:
+        return _read(file, os.fstat(file.stream.fileno()).st_size)
+
+
+@contextmanager
+def reading_elf(path: Path) -> Iterator[ELFFile]:
     with open(path, "rb") as stream:
         try:
-            return _read(ELFFile(stream), os.fstat(stream.fileno()).st_size)
+            yield ELFFile(stream)
         except _MALFORMED as error:
             raise IntegrityError(
                 f"{path.name} is not a valid ELF file: {error}.", "Get it again from where it came."
@@ -44,10 +53,13 @@ def _read(file: ELFFile, size: int) -> Elf:
     # Program headers only, as for the loader: sections may be stripped, and are slow to walk.
     header, structs, stream = file.header, file.structs, file.stream
     segments = []
+    executable_stack = header["e_machine"] == "EM_X86_64"  # Its default, for a file that does not say.
     for number in range(header["e_phnum"]):
         stream.seek(min(header["e_phoff"] + number * header["e_phentsize"], size))
         segment = structs.Elf_Phdr.parse_stream(stream)
-        if segment["p_type"] in ("PT_LOAD", "PT_DYNAMIC", "PT_INTERP"):
+        if segment["p_type"] == "PT_GNU_STACK":
+            executable_stack = bool(segment["p_flags"] & 1)
+        elif segment["p_type"] in ("PT_LOAD", "PT_DYNAMIC", "PT_INTERP"):
             if segment["p_filesz"] and segment["p_offset"] + segment["p_filesz"] > size:
                 raise ValueError("it is cut short")
             segments.append(segment)
@@ -96,6 +108,7 @@ def _read(file: ELFFile, size: int) -> Elf:
         folders("DT_RUNPATH") if "DT_RUNPATH" in tags else None,
         interpreter,
         (table, min(tags["DT_STRSZ"][0], size - table)),
+        executable_stack,
     )
 
 

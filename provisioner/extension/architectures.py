@@ -31,7 +31,7 @@ def gencode_args(plan: Plan, nvcc: Nvcc, users_args: list[str]) -> list[str]:
 
 
 def _default(plan: Plan, known: list[int], nvcc: Nvcc) -> list[Architecture]:
-    numbers = sorted({10 * gpu.capability[0] + gpu.capability[1] for gpu in host_graphics().gpus})
+    numbers = sorted({10 * major + minor for major, minor in host_graphics().capabilities})
     if numbers:
         # A GPU that nvcc does not know runs the code of an earlier one of its generation.
         numbers = [

@@ -9,6 +9,7 @@ import json
 import subprocess
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ from provisioner.store.cache import Cache
 
 
 def ask(question: Callable[..., object], *arguments: object) -> Any:
-    """Call one of the functions below."""
-    request = json.dumps([question.__name__, *arguments])
+    """Call a function that needs our dependencies, such as those below."""
+    request = json.dumps([question.__module__, question.__name__, *arguments])
     if python := context.current().service_python:
         code = f"import sys; del sys.path[0]; from {__name__} import answer; print(answer(input()))"
         reply = subprocess.run(
@@ -41,10 +42,10 @@ def ask(question: Callable[..., object], *arguments: object) -> Any:
 
 
 def answer(request: str) -> str:
-    question, *arguments = json.loads(request)
+    module, name, *arguments = json.loads(request)
     try:
         with explaining_os_errors():
-            return json.dumps([globals()[question](*arguments), None], default=str)
+            return json.dumps([getattr(import_module(module), name)(*arguments), None], default=str)
     except ProvisionError as error:
         return json.dumps([None, [error.cause, error.next_step]])
 

@@ -225,11 +225,7 @@ def _supported() -> list[tuple[int, int]]:
 def _capabilities() -> list[tuple[int, int]]:
     """The GPUs that the build is for, which need not be in this machine."""
     named = [divmod(architecture.number, 10) for architecture in listed()]
-    return (
-        (named or [gpu.capability for gpu in host_graphics().gpus])
-        if process.target().flavour.is_cuda
-        else []
-    )
+    return (named or host_graphics().capabilities) if process.target().flavour.is_cuda else []
 
 
 def _device_capability(device: object = None) -> tuple[int, int]:

@@ -40,6 +40,7 @@ class Target:
     nvcc: bool
     label_origin: str | None
     is_flavour_named: bool
+    arch: str | None
 
     @property
     def flavour(self) -> Flavour:
@@ -93,6 +94,7 @@ def choose_target(installed: Installed | None, cuda_required: bool, may_request:
         own.nvcc,
         label_origin,
         is_named,
+        own.arch,
     )
 
 

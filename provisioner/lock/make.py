@@ -39,6 +39,9 @@ def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
         raise ProvisionError(f"{first.lock_path} has no {lacking}.", "Run `provision lock --no-locked`.")
     if pending:
         with connect(first, reporter, planning=True) as (catalog, archives):
+            catalog.indexes.may_go_on = (
+                False  # A lock would keep, for good, what stood in for an index that is down.
+            )
             pins = {file.filename: file for plan in requests for file in plan.artifacts}
             for query in map(Query, pending):
                 plan = Resolver(query, catalog).resolve().plan

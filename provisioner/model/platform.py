@@ -18,6 +18,7 @@ class System(NamedTuple):
     # Its libraries are ELF files, which rest on glibc, libstdc++ and libgomp.
     is_gnu: bool
     has_cuda: bool
+    uname: str
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,24 @@ class Platform:
             raise ValueError(f"{name!r} is not a platform")
         return PLATFORMS[name]
 
+    @property
+    def markers(self) -> dict[str, str]:
+        """For the markers of requirements, whichever machine runs us."""
+        uname = self.system.uname
+        machine = self.name.partition("-")[2]
+        return {
+            "os_name": "posix",
+            "sys_platform": uname.lower(),
+            "platform_system": uname,
+            "platform_machine": machine,
+        }
+
     def __str__(self) -> str:
         return self.name
 
 
-LINUX = System("linux", ".so", is_gnu=True, has_cuda=True)
-MACOS = System("macos", ".dylib", is_gnu=False, has_cuda=False)
+LINUX = System("linux", ".so", is_gnu=True, has_cuda=True, uname="Linux")
+MACOS = System("macos", ".dylib", is_gnu=False, has_cuda=False, uname="Darwin")
 SYSTEMS = {"linux": LINUX, "darwin": MACOS}  # by sys.platform
 X86_64, AARCH64 = Processor("x86_64", "EM_X86_64", 62), Processor("aarch64", "EM_AARCH64", 183)
 PLATFORMS = {

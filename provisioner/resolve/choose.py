@@ -21,7 +21,9 @@ class Sources(Protocol):
 
     def found(self) -> list[Offer]: ...
     def indexed(self) -> list[Offer]: ...
+    def follows_installer(self) -> bool: ...
     def site_wheels(self, flavour: Flavour) -> list[Offer]: ...
+    def site_serves(self, wheel: Offer) -> bool: ...
     def zip(self, version: str, flavour: Flavour) -> Offer | None: ...
     def flavour_of(self, wheel: Offer) -> Flavour | None: ...
 
@@ -44,12 +46,14 @@ class Chooser:
 
     def choose(self) -> Pick | None:
         found = self._sources.found() if self._allows("index") else []
-        if not self._query.settings.upgrade or self._exact:
-            for version in self._versions(found):
-                wheels = self.builds_among(found, version)
-                for flavour in self._flavours(version, wheels):
-                    if flavour in wheels:
-                        return Pick(wheels[flavour], flavour)
+        may_settle = not self._query.settings.upgrade or self._exact
+        if may_settle and (pick := self._first_among(found, self._versions(found))):
+            return pick
+        if self._sources.follows_installer():
+            # The file that pip or uv would take beats a newer one on PyTorch's site.
+            indexed = self.index_wheels()
+            if pick := self._first_among(indexed, self._versions(indexed)[:1]):
+                return pick
         for version in self._candidate_versions():
             if pick := self._build_of(version):
                 return pick
@@ -82,6 +86,14 @@ class Chooser:
             if not is_foreign and (flavour := Flavour.named(label or "") or self._sources.flavour_of(wheel)):
                 builds.setdefault(flavour, []).append(wheel)
         return {flavour: preferred(group) for flavour, group in builds.items()}
+
+    def _first_among(self, offers: list[Offer], versions: list[str]) -> Pick | None:
+        for version in versions:
+            wheels = self.builds_among(offers, version)
+            for flavour in self._flavours(version, wheels):
+                if flavour in wheels:
+                    return Pick(wheels[flavour], flavour)
+        return None
 
     def _allows(self, source: str) -> bool:
         return self._source in ("auto", source)
@@ -134,7 +146,7 @@ class Chooser:
     def _from_site(self, version: str, flavour: Flavour) -> Offer | None:
         if self._allows("pytorch"):
             wheel = self.builds_among(self._sources.site_wheels(flavour), version).get(flavour)
-            if wheel:
+            if wheel and self._sources.site_serves(wheel):
                 return wheel
         # Each guess at a zip costs a request, so `auto` tries only the likely ones.
         is_likely = self._query.flavour or flavour in releases.usual_flavours(version)

@@ -16,10 +16,10 @@ from provisioner.model.versions import dotted, release_numbers
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    capability: tuple[int, int]
+    capability: tuple[int, int] | None  # An old driver does not tell.
 
     def __str__(self) -> str:
-        return f"{self.name} (compute capability {dotted(self.capability)})"
+        return f"{self.name} (compute capability {dotted(self.capability)})" if self.capability else self.name
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Graphics:
     gpus: tuple[Gpu, ...] = ()
     # Why no GPU is listed although there are signs of one.
     trouble: str | None = None
+
+    @property
+    def capabilities(self) -> list[tuple[int, int]]:
+        return [gpu.capability for gpu in self.gpus if gpu.capability]
 
 
 def host_name() -> str:
@@ -58,20 +62,46 @@ def host_graphics() -> Graphics:
         trouble = f"NVIDIA's driver {driver} is loaded, but there is no nvidia-smi to list its GPUs"
         return Graphics(driver, trouble=trouble if driver else None)
 
-    import subprocess
-
-    command = [program, "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
-    try:
-        output = subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", timeout=30
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        output = str(error)
-    rows = re.findall(r"(?m)^(.+), *(\d+)\.(\d+), *(\d[\d.]*)\s*$", output)
+    output = _ask(program, "name,compute_cap,driver_version")
+    if "compute_cap" in output:  # It is named as a field that this release does not have.
+        output = _ask(program, "name,driver_version")
+    rows = re.findall(
+        r"(?m)^([^,\n]+?)(?:, *(\d+)\.(\d)|, *\[?N/A\]?)?, *(?:(\d{3}[\d.]*)|\[?N/A\]?)\s*$", output
+    )
     if not rows:
         said = output.strip().partition("\n")[0] or "nothing"
         return Graphics(_kernel_driver(), trouble=f"nvidia-smi lists no GPU (it says: {said})")
-    return Graphics(rows[0][3], tuple(Gpu(name, (int(major), int(minor))) for name, major, minor, _ in rows))
+    gpus = [Gpu(name, (int(major), int(minor)) if major else None) for name, major, minor, _ in rows]
+    return Graphics(rows[0][3] or None, tuple(_visible(gpus, program) or gpus))
+
+
+def _visible(gpus: list[Gpu], program: str) -> list[Gpu]:
+    """As for CUDA, the list ends at the first entry that names no GPU. Login nodes empty it, and still mean CUDA."""
+    entries = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    uuids = _ask(program, "uuid").split() if any(entry.startswith("GPU-") for entry in entries) else []
+    numbers: list[int] = []
+    for entry in entries:
+        named = (
+            [int(entry)]
+            if entry.isdecimal()
+            else [n for n, uuid in enumerate(uuids) if uuid.startswith(entry)]
+        )
+        if len(named) != 1 or named[0] >= len(gpus):
+            break
+        numbers += named
+    return [gpus[number] for number in numbers]
+
+
+def _ask(program: str, fields: str) -> str:
+    import subprocess
+
+    command = [program, f"--query-gpu={fields}", "--format=csv,noheader"]
+    try:
+        return subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", timeout=30
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return type(error).__name__
 
 
 def _find_nvidia_smi() -> str | None:

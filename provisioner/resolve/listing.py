@@ -11,6 +11,7 @@ from provisioner.resolve.choose import Chooser
 from provisioner.resolve.query import Query
 from provisioner.settings import values
 from provisioner.sources.catalog import Catalog
+from provisioner.sources.pytorch import is_nightly
 
 
 class Listing:
@@ -71,6 +72,8 @@ def impossible(query: Query, chooser: Chooser, listing: Listing, site_failure: s
     if query.flavour != CPU and not query.platform.system.has_cuda:
         lines.append("  macOS has cpu builds only")
     lines += [f"  {reason}" for reason in chooser.reasons[:4]]
+    if is_nightly(values.exact_version(query.specifier)):
+        lines.append("  PyTorch deletes its nightlies after some weeks")
     if site_failure:
         lines.append(f"  PyTorch's site may have it, but could not be asked. {site_failure}")
     elif query.settings.source != "auto":

@@ -54,14 +54,7 @@ def applicable(
     requirements: Iterable[Requirement], platform: Platform, extras: Iterable[str] = ("",)
 ) -> list[Requirement]:
     """The NVIDIA requirements that hold on this platform, whichever Python runs us."""
-    environment = {
-        "os_name": "posix",
-        "sys_platform": "linux",
-        "platform_system": "Linux",
-        "platform_machine": platform.processor.name,
-        "python_version": "3.12",
-        "python_full_version": "3.12.0",
-    }
+    environment = platform.markers | {"python_version": "3.12", "python_full_version": "3.12.0"}
 
     def holds(requirement: Requirement) -> bool:
         marker = requirement.marker
@@ -155,7 +148,7 @@ class PinResolver:
             release_numbers(specifier.version) for specifier in pin.specifier if specifier.operator == ">="
         }
         if not offers or (floor and floor.isdisjoint(offer.version.release for offer in offers)):
-            offers += self._matching(self._catalog.indexed(pin.project), pin)
+            offers += self._matching(self._catalog.indexed(pin.project, self._platform), pin)
         if not offers or not pin.specifier:
             return None
         standing = [offer for offer in offers if not offer.link.yanked] or offers

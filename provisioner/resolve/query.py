@@ -11,6 +11,7 @@ from provisioner.model.versions import newest_first
 from provisioner.report import Reporter
 from provisioner.resolve.auto import Auto
 from provisioner.resolve.host import host_platform
+from provisioner.resolve.releases import mismatch, remedy
 from provisioner.settings import values
 from provisioner.settings.model import Settings
 from provisioner.urls import file_name, is_local, local_path, without_login
@@ -59,16 +60,15 @@ class Query:
             status = local_path(settings.archive).stat()
             parts += [status.st_size, status.st_mtime_ns]
         elif not settings.archive and self.flavour is None and (graphics := self.auto.graphics).gpus:
-            parts += [graphics.driver, sorted({gpu.capability for gpu in graphics.gpus})]
+            parts += [graphics.driver, sorted(set(graphics.capabilities))]
         theirs = settings.installers
-        indexes = (
-            []
-            if settings.index_url
-            else [theirs.main_indexes, theirs.extra_indexes, ["none"] * theirs.no_index]
-        )
         # Only where they name a source, so that other requests keep the keys that caches know them by.
-        if any(named := [*indexes, [] if settings.find_links else theirs.find_links]):
-            parts.append([list(map(without_login, urls)) for urls in named])
+        if theirs.names_indexes and not settings.index_url:
+            conditions = {name: [entry[1:] for entry in entries] for name, entries in theirs.pinned.items()}
+            urls = [without_login(index.url) for index in theirs.indexes]
+            parts.append([urls, bool(theirs.main_index), theirs.no_index, theirs.strategy, conditions])
+        if theirs.find_links and not settings.find_links:
+            parts.append([without_login(place.url) for place in theirs.find_links])
         return short_hash(parts)
 
     def fits(self, plan: Plan) -> bool:
@@ -95,6 +95,13 @@ class Query:
         best = (versions[0], self.settings.flavour) if self.settings.flavour else self.auto.among(builds)
         same = (plan for plan in fitting if (plan.version, plan.flavour) == best)
         return max(same, key=lambda plan: (not plan.cut_from, plan.torch.filename))
+
+    def warn_if_unusable(self, plan: Plan, reporter: Reporter) -> None:
+        if not plan.is_cuda:
+            return
+        graphics = self.auto.graphics
+        if problem := mismatch(plan.version, plan.flavour, plan.platform, graphics):
+            reporter.warn(f"{problem.text}. {remedy(problem, plan.version, plan.platform, graphics)}")
 
     def warn_if_auto_gave_cpu(self, plan: Plan, reporter: Reporter) -> None:
         if (

@@ -57,10 +57,16 @@ class Resolver:
         return self._catalog.found("torch")
 
     def indexed(self) -> list[Offer]:
-        return self._catalog.indexed("torch")
+        return self._catalog.indexed("torch", self._query.platform, self._query.specifier)
+
+    def follows_installer(self) -> bool:
+        return self._catalog.indexes.follow_installer
+
+    def site_serves(self, wheel: Offer) -> bool:
+        return self._catalog.site.can_serve(wheel)
 
     def site_wheels(self, flavour: Flavour) -> list[Offer]:
-        return self._catalog.site.wheels(flavour)
+        return self._catalog.site.wheels(flavour, values.exact_version(self._query.specifier))
 
     def zip(self, version: str, flavour: Flavour) -> Offer | None:
         return self._catalog.zip(version, flavour, self._query.platform)

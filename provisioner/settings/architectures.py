@@ -51,3 +51,16 @@ def parse_list(text: str) -> list[Architecture]:
 def listed() -> list[Architecture]:
     text = os.environ.get(VARIABLE, "")
     return [] if text.strip().lower() in ("native", "auto") else parse_list(text)
+
+
+def setting(text: str) -> str:
+    """The clean form of --arch: "native", or a list such as "8.6;9.0+PTX"."""
+    if text.lower() == "native":
+        return "native"
+    try:
+        wanted = parse_list(text)
+    except UsageError:
+        wanted = []
+    if not wanted:
+        raise ValueError(f"{text!r} names no architecture. Write native, 8.6, or a list such as 8.6,9.0+PTX.")
+    return ";".join(f"{number // 10}.{number % 10}{suffix}{'+PTX' * ptx}" for number, suffix, ptx in wanted)

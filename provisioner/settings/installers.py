@@ -1,18 +1,16 @@
-"""Where pip and uv are set to look, so that a machine set up for them is set up for us."""
+"""One setup from pip's and uv's, so that a machine that is set up for them is set up for us."""
 
 from __future__ import annotations
 
-import os
-import re
-import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
 from provisioner.errors import UsageError
-from provisioner.settings import values
-from provisioner.settings.toml import read_toml
+from provisioner.settings.pip import pip_setup
+from provisioner.settings.setup import Access, Setup
+from provisioner.settings.uv import UvSettings
 
 # Those that can change which file a request gets.
 VARIABLES = (
@@ -21,138 +19,50 @@ VARIABLES = (
         for tool in ("PIP", "UV")
         for name in ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS", "CONFIG_FILE")
     ),
-    *("PIP_NO_INDEX", "UV_INDEX", "UV_DEFAULT_INDEX", "UV_NO_CONFIG"),
+    *(
+        "PIP_NO_INDEX",
+        "UV_INDEX",
+        "UV_DEFAULT_INDEX",
+        "UV_NO_CONFIG",
+        "UV_INDEX_STRATEGY",
+        "UV_TORCH_BACKEND",
+    ),
 )
 
 
-@dataclass
-class InstallerSettings:
-    main_indexes: list[str] = field(default_factory=list)
-    extra_indexes: list[str] = field(default_factory=list)
-    find_links: list[str] = field(default_factory=list)
-    no_index: bool = False
-    certificates: str | None = None
-    # Where these settings were looked for, whether or not there is such a file.
-    files: list[Path] = field(default_factory=list)
-
-    @property
-    def addresses(self) -> list[str]:
-        return [*self.main_indexes, *self.extra_indexes, *self.find_links]
-
-
-def installer_settings(project: Path) -> InstallerSettings:
-    found = InstallerSettings()
-    for installer, add in (("pip", _add_pip), ("uv", _add_uv)):
-        try:
-            add(found, project)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UsageError(f"In {installer}'s settings: {error}", "Correct that setting.") from None
-    return found
-
-
-def _add_pip(found: InstallerSettings, project: Path) -> None:
-    sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
-    found.files += _pip_files()
-    for path in filter(os.path.isfile, _pip_files()):
-        import configparser
-
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read(path, encoding="utf-8-sig")
-        except (configparser.Error, UnicodeError):  # Its message can quote a password.
-            raise UsageError(f"{path} is not a valid pip settings file.", "See `pip config debug`.") from None
-        for name in sections.keys() & parser.sections():
-            sections[name].update(
-                {key.replace("_", "-").lstrip("-"): text for key, text in parser.items(name)}
-            )
-    settings = sections["global"] | sections["install"]
-    for variable, text in os.environ.items():
-        if variable.startswith("PIP_") and text.strip():
-            settings[variable[4:].lower().replace("_", "-")] = text
-
-    here = Path.cwd()
-    for key, addresses in (
-        ("index-url", found.main_indexes),
-        ("extra-index-url", found.extra_indexes),
-        ("find-links", found.find_links),
-    ):
-        if text := settings.get(key, "").strip():
-            addresses += values.locations(text, here)
-    found.no_index = values.boolean(settings.get("no-index", "").strip() or "no")
-    if certificates := settings.get("cert", "").strip():
-        found.certificates = str(values.path(certificates, here))
-
-
-def _pip_files() -> list[Path]:
-    """From the weakest to the strongest."""
-    named = os.environ.get("PIP_CONFIG_FILE")
-    if named == os.devnull:
-        return []
-    files = [*(folder / "pip/pip.conf" for folder in _system_folders()), Path("/etc/pip.conf")]
-    if not (named and os.path.exists(named)):
-        home = Path(os.path.expanduser("~"))
-        files += [home / ".pip/pip.conf", _user_folder() / "pip/pip.conf"]
-        files += [home / "Library/Application Support/pip/pip.conf"] if sys.platform == "darwin" else []
-    return [*files, Path(sys.prefix, "pip.conf"), *([Path(named)] if named else [])]
-
-
-def _add_uv(found: InstallerSettings, project: Path) -> None:
-    """uv adds up the lists of all its layers, and takes the strongest layer's default index."""
-    environment = {
-        "index-url": os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL"),
-        "extra-index-url": f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_EXTRA_INDEX_URL', '')}".split(),
-        "find-links": [link for link in os.environ.get("UV_FIND_LINKS", "").split(",") if link.strip()],
-    }
-    defaults: list[str] = []
-    found.files += _uv_files(project)
-    for table, base in (
-        (environment, Path.cwd()),
-        *map(_uv_table, filter(os.path.isfile, _uv_files(project))),
-    ):
-        table = {**table, **table.get("pip", {})}
-        for index in table.get("index", ()):
-            if not index.get("explicit"):
-                kind = found.find_links if index.get("format") == "flat" else found.extra_indexes
-                address = _uv_address(index["url"], base, index.get("name", ""))
-                (defaults if index.get("default") else kind).append(address)
-        if table.get("index-url"):
-            defaults.append(_uv_address(table["index-url"], base))
-        found.extra_indexes += [_uv_address(url, base) for url in table.get("extra-index-url", ())]
-        found.find_links += [_uv_address(url, base) for url in table.get("find-links", ())]
-        found.no_index |= table.get("no-index") is True
-    found.main_indexes += defaults[:1]
-
-
-def _uv_address(text: str, base: Path, name: str = "") -> str:
-    if named := re.fullmatch(r"([\w.-]+)=(.+)", text.strip()):
-        name, text = named.groups()
-    variable = "UV_INDEX_" + re.sub(r"\W", "_", name).upper()
-    user, password = (
-        quote(os.environ.get(f"{variable}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD")
+def installer_setup(start: Path) -> Setup:
+    """Where both name indexes, pip's count, unless the project has uv settings."""
+    with _reading("pip"):
+        pips = pip_setup()
+    with _reading("uv"):
+        settings = UvSettings(start)
+        uvs = settings.setup()
+    uv_decides = uvs.names_indexes and (settings.has_project or not pips.names_indexes)
+    first, second = (uvs, pips) if uv_decides else (pips, uvs)
+    one, other = first.access, second.access
+    return replace(
+        first,
+        main_index=first.main_index or second.main_index,  # A mirror of PyPI serves whoever would ask PyPI.
+        find_links=[*pips.find_links, *uvs.find_links],
+        access=Access(
+            one.proxy or other.proxy,
+            one.authorities + other.authorities,
+            one.client_certificate or other.client_certificate,
+            one.trusted_hosts + other.trusted_hosts,
+            one.uses_keyring or other.uses_keyring,
+        ),
+        files=list(dict.fromkeys(pips.files + uvs.files)),
     )
-    if name and (user or password) and "@" not in text:
-        text = text.replace("://", f"://{user}:{password}@", 1)
-    return values.location(text.strip(), base)
 
 
-def _uv_files(project: Path) -> list[Path]:
-    """From the strongest to the weakest."""
-    if named := os.environ.get("UV_CONFIG_FILE"):
-        return [Path(named).absolute()]
-    if values.boolean(os.environ.get("UV_NO_CONFIG") or "no"):
-        return []
-    own = project / "uv.toml" if (project / "uv.toml").is_file() else project / "pyproject.toml"
-    return [own, *(folder / "uv/uv.toml" for folder in (_user_folder(), *_system_folders(), Path("/etc")))]
+def torch_backend(start: Path) -> tuple[str, str] | None:
+    with _reading("uv"):
+        return UvSettings(start).torch_backend()
 
 
-def _uv_table(file: Path) -> tuple[dict[str, Any], Path]:
-    document = read_toml(file)
-    return document.get("tool", {}).get("uv", {}) if file.name == "pyproject.toml" else document, file.parent
-
-
-def _user_folder() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
-
-
-def _system_folders() -> list[Path]:
-    return [Path(folder) for folder in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]
+@contextmanager
+def _reading(installer: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UsageError(f"In {installer}'s settings: {error}", "Correct that setting.") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,9 +15,10 @@ from provisioner.errors import ProvisionError, UsageError
 from provisioner.model.flavour import Flavour
 from provisioner.model.plan import PROFILES
 from provisioner.model.platform import SYSTEMS, Platform
-from provisioner.settings import values
-from provisioner.settings.installers import InstallerSettings, installer_settings
-from provisioner.settings.toml import Unquoted, read_toml
+from provisioner.settings import architectures, values
+from provisioner.settings.installers import installer_setup, torch_backend
+from provisioner.settings.setup import Setup
+from provisioner.settings.toml import Unquoted, folders_upwards, read_toml
 
 LOCK_NAME = "libtorch.lock"
 SOURCE_KINDS = ("auto", "index", "pytorch", "zip")
@@ -39,6 +39,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    start: Path  # the folder that the command was given in
     project: Path
     file: Path | None
     cache_dir: Path
@@ -58,6 +59,7 @@ class Settings:
     timeout: float = 30.0
     runtime: str = "torch"
     local_label: bool = False
+    arch: str | None = None
     upgrade: bool = False
     # Set by callers that compile CUDA code: `auto` must not fall back to cpu.
     cuda_required: bool = False
@@ -70,8 +72,8 @@ class Settings:
         return self.origin(name).layer in layers
 
     @cached_property
-    def installers(self) -> InstallerSettings:
-        return installer_settings(self.project)
+    def installers(self) -> Setup:
+        return installer_setup(self.start)
 
     @property
     def addresses(self) -> tuple[str | None, ...]:
@@ -131,6 +133,8 @@ OPTIONS = {option.name: option for option in (
            "What an extension runs against: torch (default), which is pip's, or cache."),
     Option("local_label", "PROVISION_LOCAL_LABEL", values.boolean, "",
            "Add a label such as +torch2.9cu128 to the wheel's version."),
+    Option("arch", "PROVISION_ARCH", architectures.setting, "LIST",
+           "The GPUs to compile an extension for: 8.6, a list, or native. Replaces the project's own."),
 )}
 # fmt: on
 _OTHER_SPELLINGS = {"version": "torch", "flavor": "flavour"}
@@ -152,11 +156,19 @@ def load_settings(given: Mapping[str, object] | None = None, start: Path | None 
     for layer, base, origin_of in layers:
         for name, (value, origin) in _parse_layer(layer, base, origin_of).items():
             chosen[name], origins[name] = value, origin
+    if "flavour" not in chosen and (backend := torch_backend(here)):
+        try:
+            chosen["flavour"], origins["flavour"] = values.flavour(backend[0]), Origin(Layer.FILE, backend[1])
+        except ValueError:
+            problem = f"uv's torch backend is {backend[0]!r} (from {backend[1]}), and we have cpu and CUDA builds only."
+            raise UsageError(problem, "Name one of those with --flavour.") from None
     if "offline" not in chosen and _in_nix_sandbox():
         chosen["offline"], origins["offline"] = True, Origin(Layer.ENVIRONMENT, "NIX_BUILD_TOP")
     if "cache_dir" not in chosen:
         chosen["cache_dir"] = _default_cache_dir()
-    return Settings(project, file, upgrade=bool((given or {}).get("upgrade")), origins=origins, **chosen)
+    return Settings(
+        here, project, file, upgrade=bool((given or {}).get("upgrade")), origins=origins, **chosen
+    )
 
 
 def require_supported_system() -> None:
@@ -201,6 +213,8 @@ def _parse_layer(
 def _parse(option: Option, raw: object, base: Path) -> object:
     if isinstance(raw, (list, tuple)) and option.parse is values.locations:
         return tuple(values.location(_text(item), base) for item in raw if _text(item))
+    if isinstance(raw, (list, tuple)) and option.metavar == "LIST":
+        raw = ",".join(map(_text, raw))
     if option.name == "torch" and isinstance(raw, float):
         raise ValueError(f"the number {raw} is ambiguous, because 2.10 is the same number as 2.1. Pass text.")
     if isinstance(raw, (list, tuple, dict)):
@@ -221,9 +235,7 @@ def _text(raw: object) -> str:
 
 def _folders_from(start: Path) -> Iterator[Path]:
     """Upwards, no further than the repository."""
-    for folder in (start, *start.parents):
-        if folder != start and folder.stat().st_mode & stat.S_ISVTX:
-            break  # Anyone can leave a file in a folder such as /tmp.
+    for folder in folders_upwards(start):
         yield folder
         if (folder / ".git").exists():
             break

@@ -1,8 +1,10 @@
-"""Read a TOML file as editors save it."""
+"""Find TOML files, and read them as editors save them."""
 
 from __future__ import annotations
 
+import stat
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,3 +28,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         step = 'Correct that line. Text and versions go in straight quotes: torch = "2.9.1".'
         raise UsageError(f"{path} is not valid TOML: {error}", step) from None
+
+
+def folders_upwards(start: Path) -> Iterator[Path]:
+    for folder in (start, *start.parents):
+        if folder != start and folder.stat().st_mode & stat.S_ISVTX:
+            break  # Anyone can leave a file in a folder such as /tmp.
+        yield folder

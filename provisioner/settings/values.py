@@ -71,6 +71,9 @@ def flavour(text: str) -> Flavour | None:
     if found := re.fullmatch(r"(?:cuda|cu)?[-_]?(1\d)(?:[._](\d)(?:\.\d+)?|(\d))", text):
         return Flavour("cu", (int(found[1]), int(found[2] or found[3])))
     hint = " Did you mean auto?" if text in ("gpu", "cuda") else did_you_mean(text, FLAVOUR_NAMES)
+    if major := re.fullmatch(r"(?:cuda|cu)?[-_]?(1\d)(?:\.?[x*])?", text):
+        names = [name for name in FLAVOUR_NAMES if name.startswith(f"cu{major[1]}")]
+        hint = f" CUDA {major[1]} has {', '.join(names)}." if names else ""
     raise ValueError(f"{text!r} is not a flavour.{hint} Write auto, cpu, or a CUDA version such as cu128.")
 
 

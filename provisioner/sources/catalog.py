@@ -11,11 +11,12 @@ from provisioner.model.flavour import Flavour
 from provisioner.model.plan import Artifact, Plan
 from provisioner.model.platform import Platform
 from provisioner.report import Reporter
+from provisioner.settings import values
 from provisioner.settings.model import Settings
 from provisioner.sources.builds import BuildReader
-from provisioner.sources.memo import Memo
+from provisioner.sources.indexes import Indexes
 from provisioner.sources.offers import Link, Offer, wheel_offers
-from provisioner.sources.pages import default_index, digest_in, join, read_links
+from provisioner.sources.pages import digest_in, join
 from provisioner.sources.pytorch import PytorchSite, zip_name, zip_offer
 from provisioner.transfer.files import wrong_digest
 from provisioner.transfer.http import OFFLINE_STEP, Http
@@ -33,17 +34,11 @@ class Catalog:
     def __init__(
         self, settings: Settings, http: Http, reader: BuildReader, workers: Workers, reporter: Reporter
     ) -> None:
-        self._settings, self._installers, self._http, self._reporter = (
-            settings,
-            settings.installers,
-            http,
-            reporter,
-        )
+        self._settings, self._http = settings, http
         self.reader, self.workers = reader, workers
         essential = settings.source in ("pytorch", "zip")
         self.site = PytorchSite(settings.pytorch_url, http, reporter, essential=essential)
-        self._flat_links = Memo(self._read_flat)
-        self._index_links = Memo(self._read_index)
+        self.indexes = Indexes(settings, http, self.site, reporter)
         self._chosen: dict[str, str] = {}
 
     @property
@@ -52,20 +47,31 @@ class Catalog:
 
     def found(self, project: str) -> list[Offer]:
         """The project's wheels in find-links."""
-        return wheel_offers(self._find_links(), project, "index", "find-links")
+        return wheel_offers(self.indexes.found(), project, "index", "find-links")
 
-    def indexed(self, project: str) -> list[Offer]:
-        return wheel_offers(self.index_links(project), project, "index", "the package index")
+    def indexed(self, project: str, platform: Platform, specifier: str | None = None) -> list[Offer]:
+        """With a `specifier`, only those of the indexes that the installer would take it from."""
+        groups = [
+            wheel_offers(links, project, "index", "the package index")
+            for links in self.indexes.groups(project, platform)
+        ]
+        for offers in groups if specifier is not None and len(groups) > 1 else ():
+            if any(
+                offer.runs_on(platform) and values.allows(specifier or "", offer.artifact.version)
+                for offer in offers
+            ):
+                return offers
+        return [offer for offers in groups for offer in offers]
 
-    def index_links(self, project: str) -> list[Link]:
-        return [link for index in self._indexes() for link in self._index_links(join(index, f"{project}/"))]
+    def index_links(self, project: str, platform: Platform | None = None) -> list[Link]:
+        return [link for links in self.indexes.groups(project, platform) for link in links]
 
     def all_links(self, project: str) -> list[Link]:
-        return [*self._find_links(), *self.index_links(project)]
+        return [*self.indexes.found(), *self.index_links(project)]
 
     def zip(self, version: str, flavour: Flavour, platform: Platform) -> Offer | None:
         filename = zip_name(version, flavour, platform)
-        for link in self._find_links():
+        for link in self.indexes.found():
             if link.filename == filename:
                 return zip_offer(link, version, "find-links")
         return self.site.zip(version, flavour, platform)
@@ -100,20 +106,22 @@ class Catalog:
         """Lazily, so that a later source is not contacted when an earlier one has the file."""
         if self._settings.archive:
             yield archive_link(self._settings.archive)
-        yield from self._find_links()
+        yield from self.indexes.found()
         site_allowed = artifact == plan.torch and self._settings.source != "index"
         if artifact.origin == "conda":
             yield from self._reachable(Link(artifact.filename, self._conda_url(artifact, plan.platform)))
         elif artifact.origin == "zip" and site_allowed:
             yield from self._reachable(
-                Link(artifact.filename, self.site.zip_url(artifact.filename, plan.flavour))
+                Link(artifact.filename, self.site.zip_url(artifact.filename, plan.flavour, plan.version))
             )
         elif artifact.is_wheel:
             for on_site in (True, False) if artifact.origin == "pytorch" else (False, True):
                 if not on_site:
-                    yield from self.index_links(artifact.name)
+                    yield from self.index_links(artifact.name, plan.platform)
                 elif site_allowed:
-                    yield from (offer.link for offer in self.site.wheels(plan.cut_from or plan.flavour))
+                    yield from (
+                        offer.link for offer in self.site.wheels(plan.cut_from or plan.flavour, plan.version)
+                    )
 
     def _reachable(self, link: Link) -> Iterator[Link]:
         if is_local(link.url) or not self._http.offline:
@@ -125,27 +133,3 @@ class Catalog:
         folder = "noarch" if artifact.name.endswith(f"_{platform.conda_folder}") else platform.conda_folder
         channel = self._settings.conda_url or Channel("conda-forge").base_url
         return join(channel, f"{folder}/{quote(artifact.filename)}")
-
-    def _indexes(self) -> list[str]:
-        installers = self._installers
-        if self._settings.index_url:
-            indexes = [self._settings.index_url]
-        elif installers.no_index:
-            indexes = []
-        else:
-            indexes = [*installers.extra_indexes, *(installers.main_indexes or [default_index()])]
-        return [index for index in dict.fromkeys(indexes) if is_local(index) or not self._http.offline]
-
-    def _find_links(self) -> list[Link]:
-        places = self._settings.find_links or self._installers.find_links
-        usable = (place for place in dict.fromkeys(places) if is_local(place) or not self._http.offline)
-        return [link for place in usable for link in self._flat_links(place)]
-
-    def _read_flat(self, url: str) -> list[Link]:
-        links = read_links(self._http, url, flat=True)
-        if links is None and self._settings.find_links:
-            self._reporter.warn(f"--find-links names {shown(url)}, which does not exist.")
-        return links or []
-
-    def _read_index(self, url: str) -> list[Link]:
-        return read_links(self._http, url) or []

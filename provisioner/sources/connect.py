@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from provisioner.errors import IntegrityError, Unavailable, UsageError
+from provisioner.errors import IntegrityError, Unavailable, UsageError, writing_to
 from provisioner.report import Reporter
 from provisioner.settings.model import Settings
 from provisioner.sources.archives import Archives
@@ -28,16 +28,20 @@ def connect(
 ) -> Iterator[tuple[Catalog, Archives]]:
     """A run that is only `planning` leaves whole downloads for the one that will unpack them."""
     cache, installers, workers = Cache(settings.cache_dir), settings.installers, Workers()
-    addresses = (*settings.addresses, settings.conda_url, *installers.addresses)
+    addresses = (
+        *settings.addresses,
+        settings.conda_url,
+        *(each.url for each in (*installers.indexes, *installers.find_links)),
+    )
     http = Http(
         reporter,
         workers,
         offline=settings.offline,
         timeout=settings.timeout,
-        certificates=installers.certificates,
-        logins=[url for url in addresses if url and "@" in url and not is_local(url)],
+        access=installers.access,
+        logins=[url for url in addresses if url and not is_local(url)],
     )
-    with ExitStack() as stack:
+    with ExitStack() as stack, writing_to(cache.root):
         stack.callback(http.close)
         if planning and not cache.is_writable:
             cache = Cache(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="provision-"))))
@@ -52,8 +56,17 @@ def connect(
         except IntegrityError:
             keep = Keep.NOTHING
             raise
-        except (Unavailable, UsageError):
+        except (Unavailable, UsageError) as error:
             keep = Keep.WHOLE_FILES
+            remarks = [
+                *catalog.indexes.remarks.values(),
+                *(failure.cause for failure in catalog.indexes.failed.values()),
+            ]
+            if remarks and isinstance(error, Unavailable):
+                asked = "".join(f"\n  {remark}" for remark in remarks)
+                raise Unavailable(
+                    f"{error.cause}\nAmong the indexes that were asked:{asked}", error.next_step
+                ) from error
             raise
         finally:
             workers.stop()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from packaging.tags import Tag
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
@@ -15,8 +16,7 @@ from provisioner.model.platform import Platform
 from provisioner.urls import is_local
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(NamedTuple):
     filename: str
     url: str
     size: int | None = None
@@ -69,10 +69,11 @@ def preferred(offers: Iterable[Offer]) -> Offer:
         return (
             link.yanked,
             not is_local(link.url),
+            not offer.version.local,  # For pip and uv, 2.9.1+cu128 is newer than 2.9.1.
+            not link.sha256,
             oldest,
             -offer.build_number,
             link.filename,
-            not link.sha256,
         )
 
     return min(offers, key=rank)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from packaging.version import Version
 
@@ -16,7 +16,7 @@ from provisioner.sources.memo import Memo
 from provisioner.sources.offers import Link, Offer, wheel_offers
 from provisioner.sources.pages import join, read_links
 from provisioner.transfer.http import Http, Refused
-from provisioner.urls import is_local, local_path, shown
+from provisioner.urls import is_local, local_path, shown, without_login
 
 SITE = "https://download.pytorch.org"
 _ABSENT = (403, 404)
@@ -51,17 +51,38 @@ class PytorchSite:
         self.failure: str | None = None
         self._wheels = Memo(self._read_wheels)
 
-    def wheels(self, flavour: Flavour) -> list[Offer]:
-        return self._wheels(flavour) if self._in_reach() else []
+    def wheels(self, flavour: Flavour, version: str | None = None) -> list[Offer]:
+        """The releases, or the nightlies if `version` is one."""
+        return self._wheels((flavour, _folder(flavour, version))) if self._in_reach() else []
 
-    def zip_url(self, filename: str, flavour: Flavour) -> str:
-        return join(self._url, f"libtorch/{flavour}/{quote(filename)}")
+    def zip_url(self, filename: str, flavour: Flavour, version: str) -> str:
+        return join(self._url, f"libtorch/{_folder(flavour, version)}/{quote(filename)}")
+
+    def has(self, url: str) -> bool:
+        return _is_pytorchs(url) or without_login(url).startswith(without_login(join(self._url, "")))
+
+    def on_mirror(self, url: str) -> str:
+        """A mirror's pages are often copies, whose links still lead to the site or to the root of a host."""
+        if self._url == SITE:
+            return url
+        link, mirror = urlsplit(url), urlsplit(without_login(self._url))
+        is_root_relative = link[:2] == mirror[:2] and link.path.startswith("/whl/") and not self.has(url)
+        return join(self._url, link.path[1:]) if is_root_relative or _is_pytorchs(url) else url
+
+    def can_serve(self, wheel: Offer) -> bool:
+        """The files lie on another host than the pages, and a firewall may know only one of the two."""
+        if urlsplit(wheel.link.url).hostname != urlsplit(self._url).hostname or self._url == SITE:
+            try:
+                self._size_of(wheel.link.url)
+            except NetworkError as error:
+                self._give_up(error)
+        return self.failure is None
 
     def zip(self, version: str, flavour: Flavour, platform: Platform) -> Offer | None:
         filename = zip_name(version, flavour, platform)
         if filename is None or not self._in_reach():
             return None
-        url = self.zip_url(filename, flavour)
+        url = self.zip_url(filename, flavour, version)
         try:
             size = self._size_of(url)
         except (Refused, FileNotFoundError) as error:
@@ -84,13 +105,15 @@ class PytorchSite:
 
         return self._http.retrying(url, attempt, patient=self.essential)
 
-    def _read_wheels(self, flavour: Flavour) -> list[Offer]:
-        url = join(self._url, f"whl/{flavour}/torch/")
+    def _read_wheels(self, asked: tuple[Flavour, str]) -> list[Offer]:
+        flavour, folder = asked
+        url = join(self._url, f"whl/{folder}/torch/")
         try:
             links = read_links(self._http, url, absent=_ABSENT, patient=self.essential) or []
         except NetworkError as error:
             self._give_up(error)
             return []
+        links = [link._replace(url=self.on_mirror(link.url)) for link in links]
         offers = wheel_offers(links, "torch", "pytorch", "PyTorch's wheel index")
         # Variants such as +cpu.cxx11.abi are other builds.
         return [offer for offer in offers if offer.version.local in (None, str(flavour))]
@@ -103,3 +126,18 @@ class PytorchSite:
             raise error
         self.failure = error.cause
         self._reporter.warn(f"going on without PyTorch's site, {shown(self._url)}. {self.failure}")
+
+
+def is_nightly(version: str | None) -> bool:
+    return ".dev" in (version or "")
+
+
+def _folder(flavour: Flavour, version: str | None) -> str:
+    return f"nightly/{flavour}" if is_nightly(version) else str(flavour)
+
+
+def _is_pytorchs(url: str) -> bool:
+    """The site, or a host beside it that holds its files."""
+    name, _, domain = SITE.removeprefix("https://").partition(".")
+    host = urlsplit(url).hostname or ""
+    return host.startswith(name) and host.partition(".")[2] == domain

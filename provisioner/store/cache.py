@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from provisioner.errors import ProvisionError
+from provisioner.errors import ProvisionError, writing_to
 from provisioner.model import flavour
 from provisioner.model.plan import PROFILES, Plan
 from provisioner.store import flock
@@ -57,7 +57,7 @@ class Cache:
         return [facts.plan for facts in found if facts]
 
     def whole(self, tree: Path, plan: Plan) -> Facts | None:
-        """The facts of a tree that is published and has lost none of its libraries."""
+        """The facts of a tree that is published and has lost none of its libraries or folders."""
         facts = read_facts(tree)
         if facts is None or not looks_whole(tree, facts):
             return None
@@ -71,7 +71,18 @@ class Cache:
     def note_use(self, tree: Path) -> None:
         with suppress(OSError):
             self.used.mkdir(exist_ok=True)
-            (self.used / tree.name).touch()
+            (mark := self.used / tree.name).touch()
+            # Whoever may use the tree must be able to say so, or `prune` would take it from them.
+            mode = mark.stat().st_mode & 0o777
+            if mode != _writable_for_readers(mode):
+                mark.chmod(_writable_for_readers(mode))
+
+    def hides_use(self, tree: Path) -> bool:
+        """Whether other users can reach this tree, and could not record that they use it."""
+        mark = self.used / tree.name
+        mode = mark.stat().st_mode & 0o777 if mark.exists() else 0o444
+        is_reachable = all(folder.stat().st_mode & 0o011 for folder in (tree, *tree.resolve().parents))
+        return is_reachable and mode != _writable_for_readers(mode)
 
     def last_use(self, tree: Path) -> float:
         for path in (self.used / tree.name, tree):
@@ -91,6 +102,10 @@ class Cache:
         replace_text(self.requests / f"{request_key}.json", text)
 
 
+def _writable_for_readers(mode: int) -> int:
+    return mode | (mode & 0o444) >> 1
+
+
 def read_request(path: Path) -> Plan | None:
     try:
         return Plan.from_json(json.loads(path.read_bytes())["plan"])
@@ -108,7 +123,7 @@ def replace_text(path: Path, text: str) -> None:
     """Write a file so that readers see the old text or the new, never a part."""
     scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        with open(scratch, "w", encoding="utf-8", errors="surrogateescape") as file:
+        with writing_to(path), open(scratch, "w", encoding="utf-8", errors="surrogateescape") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,18 @@ def read_facts(tree: Path) -> Facts | None:
 
 def looks_whole(tree: Path, facts: Facts) -> bool:
     try:
-        return all(os.stat(f"{tree}/{path}").st_size == size for path, size in facts.vital.items())
+        has_files = all(os.stat(f"{tree}/{path}").st_size == size for path, size in facts.vital.items())
     except (FileNotFoundError, NotADirectoryError):
         return False
+    return has_files and not any(_is_lost(tree, folder) for folder in ("include", "share"))
+
+
+def _is_lost(tree: Path, folder: str) -> bool:
+    """The manifest is large, so it is read only to learn whether a folder that is gone or empty had files."""
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(tree / folder) as inside:
+        if next(inside, None):
+            return False
+    from provisioner.store.manifest import read_manifest
+
+    manifest = read_manifest(tree) or {}
+    return any(path.startswith(f"{folder}/") for contents in manifest.values() for path in contents.paths)

@@ -21,7 +21,10 @@ def try_lock(descriptor: int, *, shared: bool = False) -> bool:
     except BlockingIOError:
         return False
     except OSError as error:
-        if error.errno not in _NO_LOCKS:
+        if error.errno not in (
+            *_NO_LOCKS,
+            errno.EBADF,
+        ):  # NFS has no exclusive lock for one who may only read.
             raise
     return True
 
@@ -73,10 +76,12 @@ def exclusive(path: Path, waiting: Callable[[], None] = lambda: None) -> Iterato
 
 
 @contextmanager
-def if_unused(path: Path) -> Iterator[bool]:
+def if_unused(path: Path, *, only_looking: bool = False) -> Iterator[bool]:
     """Whether nobody holds a lock on `path`. If so, nobody gets one until the block ends."""
     try:
-        descriptor = os.open(path, os.O_RDWR)
+        descriptor = os.open(
+            path, os.O_RDONLY if only_looking and not os.access(path, os.W_OK) else os.O_RDWR
+        )
     except FileNotFoundError:
         yield True
         return

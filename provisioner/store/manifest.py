@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -81,12 +82,14 @@ def measure(path: Path | str) -> tuple[int, int]:
 def problem_with(tree: Path, contents: Contents, path: str) -> str | None:
     """ "missing", "changed", or None for a path that is as the manifest says."""
     full = f"{tree}/{path}"
-    if not os.path.lexists(full):
+    try:
+        mode = os.lstat(full).st_mode
+        if path in contents.links:
+            intact = stat.S_ISLNK(mode) and os.readlink(full) == contents.links[path]
+        else:
+            intact = os.path.isfile(full) and measure(full) == contents.files[path]
+    except (FileNotFoundError, NotADirectoryError):
         return "missing"
-    if path in contents.links:
-        intact = os.path.islink(full) and os.readlink(full) == contents.links[path]
-    else:
-        intact = os.path.isfile(full) and measure(full) == contents.files[path]
     return None if intact else "changed"
 
 

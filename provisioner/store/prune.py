@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from provisioner.model.plan import PROFILES
+from provisioner.report import Reporter
 from provisioner.store import flock
 from provisioner.store.cache import TREE_NAME, Cache, entries, read_request
 from provisioner.store.facts import FACTS
@@ -47,18 +48,20 @@ def leftovers(cache: Cache) -> list[Path]:
     return [*entries(cache.staging, STAGING_NAME), *entries(cache.downloads, _PART_NAME)]
 
 
-def prune(writer: Writer, policy: Policy) -> Pruned:
-    cache, result, now = writer.cache, Pruned(), time.time()
+def prune(cache: Cache, policy: Policy, reporter: Reporter) -> Pruned:
+    result, now = Pruned(), time.time()
+    has_locks = (policy.dry_run and not cache.is_writable) or Writer(cache, reporter).has_locks
     trees, unfinished = sorted(cache.trees(), key=cache.last_use), leftovers(cache)
     usage = Usage([*trees, *unfinished])
 
     def remove_unless(reason: str | None, path: Path, guards: list[Path]) -> None:
         with ExitStack() as held:
             try:
-                if not reason and not all(held.enter_context(flock.if_unused(guard)) for guard in guards):
+                unused = (flock.if_unused(guard, only_looking=policy.dry_run) for guard in guards)
+                if not reason and not all(map(held.enter_context, unused)):
                     reason = "it is in use"
                 if not reason and not policy.dry_run:
-                    _remove(writer, path)
+                    _remove(cache, path)
             except PermissionError:
                 reason = "it is another user's"
             except FileNotFoundError:
@@ -77,7 +80,7 @@ def prune(writer: Writer, policy: Policy) -> Pruned:
                 is_wanted = is_recent(path.stat().st_mtime) and policy.only_keep is None
                 remove_unless("a run in the last hour may resume it" if is_wanted else None, path, [path])
             else:
-                is_unknown = not writer.has_locks and is_recent(path.stat().st_mtime)
+                is_unknown = not has_locks and is_recent(path.stat().st_mtime)
                 remove_unless(
                     "it may be in use" if is_unknown else None, path, [cache.locks / f"{path.name}.lock"]
                 )
@@ -93,6 +96,10 @@ def prune(writer: Writer, policy: Policy) -> Pruned:
                 if is_recent(last_use)
                 else _foreign_file_in(tree)
             )
+            if not reason and policy.only_keep is None and not policy.force and cache.hides_use(tree):
+                reason = "other users' use of it was not recorded, and is from now on (see --force)"
+                if not policy.dry_run:
+                    cache.note_use(tree)
             remove_unless(reason, tree, [tree / FACTS, cache.locks / f"{tree.name}.lock"])
     if not policy.dry_run:
         _remove_orphans(cache, now)
@@ -112,10 +119,10 @@ def _foreign_file_in(tree: Path) -> str | None:
     return None
 
 
-def _remove(writer: Writer, path: Path) -> None:
+def _remove(cache: Cache, path: Path) -> None:
     if path.is_dir():
         # Gone at once, so that no reader sees a part of it; and with no new folder, as the disk may be full.
-        shutil.rmtree(path.rename(writer.cache.staging / os.urandom(8).hex()), ignore_errors=True)
+        shutil.rmtree(path.rename(cache.staging / os.urandom(8).hex()), ignore_errors=True)
     else:
         path.with_suffix(".journal").unlink(missing_ok=True)
         path.unlink()

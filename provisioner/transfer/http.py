@@ -8,7 +8,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -21,6 +21,7 @@ from provisioner import limits
 from provisioner.about import DISTRIBUTION, VERSION
 from provisioner.errors import NetworkError, ProvisionError
 from provisioner.report import Reporter, human_size
+from provisioner.settings.setup import Access
 from provisioner.transfer.logins import Logins
 from provisioner.transfer.routes import Routes
 from provisioner.transfer.workers import Workers
@@ -50,7 +51,8 @@ class Refused(NetworkError):
         step = "Check the address. If the file was there before, run again with --upgrade."
         if status in (401, 403, 407):
             step = "Give credentials in the address or in ~/.netrc, or check those that you gave."
-        super().__init__(f"{shown(url)} answered with status {status}.", step)
+        meaning = {401: " (unauthorised)", 403: " (forbidden)"}.get(status, "")
+        super().__init__(f"{shown(url)} answered with status {status}{meaning}.", step)
         self.status = status
 
 
@@ -90,16 +92,18 @@ class Http:
         *,
         offline: bool = False,
         timeout: float = 30,
-        certificates: str | None = None,
+        access: Access | None = None,
         logins: Iterable[str] = (),
     ) -> None:
         """A user and password in one of the `logins` addresses go to that address's host alone."""
         self.offline, self.received = offline, 0
         self._reporter, self._workers, self._timeout = reporter, workers, timeout
         self._slots, self._guard = threading.BoundedSemaphore(CONNECTIONS), threading.Lock()
-        self._logins, routes = Logins(reporter), Routes(certificates)
+        access = access or Access()
+        self._logins, routes = Logins(reporter, access.uses_keyring), Routes(access)
         for url in logins:
-            self._logins.take_from(_parse(url))
+            with suppress(NetworkError):  # It is told if that address is asked.
+                self._logins.add_source(_parse(url))
         workers.interrupts.append(routes.sockets.cut_all)
         self._client = httpx.Client(
             transport=routes,
@@ -119,10 +123,7 @@ class Http:
         timeout = httpx.Timeout(read, connect=min(read, connect))
         address, outer = self._logins.take_from(_parse(url)), _is_our_request.set(True)
         try:
-            with (
-                self._slots,
-                self._client.stream("GET", address, headers=headers, timeout=timeout) as response,
-            ):
+            with self._slots, self._get(address, headers, timeout) as response:
                 _check_status(url, response)
                 yield Reply(str(response.url), response.status_code, response.headers, self._body(response))
         except httpx.TooManyRedirects:
@@ -184,6 +185,17 @@ class Http:
             if error.status in absent:
                 return None
             raise
+
+    @contextmanager
+    def _get(
+        self, url: httpx.URL, headers: Mapping[str, str], timeout: httpx.Timeout
+    ) -> Iterator[httpx.Response]:
+        with self._client.stream("GET", url, headers=headers, timeout=timeout) as response:
+            if response.status_code != 401 or not self._logins.ask_keyring(response.url):
+                yield response
+                return
+        with self._client.stream("GET", url, headers=headers, timeout=timeout) as response:
+            yield response
 
     def _announce(self, request: httpx.Request) -> None:
         self._workers.check_running()

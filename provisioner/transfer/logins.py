@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import netrc
 import os
+import subprocess
+import threading
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -14,9 +16,48 @@ from provisioner.transfer.routes import origin
 
 
 class Logins:
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+    def __init__(self, reporter: Reporter, uses_keyring: bool) -> None:
+        self._reporter, self._uses_keyring = reporter, uses_keyring
+        self._sources: list[httpx.URL] = []
+        self._asked: dict[httpx.URL, bool] = {}
+        self._one_prompt = threading.Lock()
         self._known: dict[tuple[tuple[str, str, int], str], tuple[str, str]] = {}  # by origin and path
+
+    def add_source(self, url: httpx.URL) -> None:
+        self.take_from(url)
+        self._sources.append(url)
+
+    def ask_keyring(self, refused: httpx.URL) -> bool:
+        """Whether it has a login for the index of this address, or for its host."""
+        if not self._uses_keyring:
+            return False
+        sources = [source for source in self._sources if origin(source) == origin(refused)]
+        host = refused.copy_with(raw_path=b"/", fragment=None)
+        source = max(
+            sources, key=lambda each: len(os.path.commonpath([each.path, refused.path])), default=host
+        )
+        with self._one_prompt:
+            if source not in self._asked:
+                index = str(source.copy_with(userinfo=b"", query=None)).rstrip("/")
+                services = (f"{index}/", index, source.netloc.decode())
+                login = next(
+                    filter(None, (self._from_keyring(each, source.username) for each in services)), None
+                )
+                if login:
+                    self._known = {**self._known, (origin(source), source.path): login}
+                self._asked[source] = bool(login)
+            return self._asked[source]
+
+    def _from_keyring(self, service: str, user: str) -> tuple[str, str] | None:
+        # Only recent releases can be asked without a user's name. They then print that, and the password.
+        command = ["keyring", "get", service, user] if user else ["keyring", "--mode=creds", "get", service]
+        try:
+            result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8")
+        except OSError as error:
+            self._reporter.warn(f"the settings ask for keyring, which cannot be run: {error.strerror}.")
+            return None
+        lines = [*filter(None, [user]), *result.stdout.splitlines()]
+        return (lines[0], lines[1]) if result.returncode == 0 and len(lines) > 1 else None
 
     def take_from(self, url: httpx.URL) -> httpx.URL:
         """Keep the address's login for its host alone, and return the rest."""

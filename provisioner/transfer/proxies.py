@@ -7,8 +7,9 @@ import re
 from urllib.request import getproxies
 
 
-def proxy_for(scheme: str, host: str, port: int) -> str | None:
-    proxies = getproxies()
+def proxy_for(scheme: str, host: str, port: int, pips: str | None = None) -> str | None:
+    """pip's own setting replaces the variables, NO_PROXY included."""
+    proxies = {"all": pips} if pips else getproxies()
     proxy = proxies.get(scheme) or proxies.get("all")
     if not proxy or is_exempt(host, port, proxies.get("no", "")):
         return None

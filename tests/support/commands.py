@@ -21,14 +21,15 @@ MACHINE = os.uname().machine
 PLATFORM = f"linux-{MACHINE}"
 
 _INHERITED_SETTINGS = re.compile(
-    r"(?i)(PIP|UV|PROVISION(?!_TEST)|LIBTORCH|CUDA|TORCH|NIX_BUILD).*|.*_proxy|NETRC|LD_LIBRARY_PATH|MAX_JOBS|PYTHON(PATH|DONT.*)"
+    r"(?i)(PIP|UV|PROVISION(?!_TEST)|LIBTORCH|CUDA|TORCH|NIX_BUILD).*|.*_proxy|NETRC|LD_LIBRARY_PATH|MAX_JOBS"
+    r"|PYTHON(PATH|DONT.*)|(REQUESTS|CURL)_CA_BUNDLE|VIRTUAL_ENV|CONDA_PREFIX"
 )
 
 
 def isolate(environment, home, *, keep_network=False):
     """Take this machine's pip, uv and CUDA settings out of an environment."""
     for name in list(environment):
-        is_network = name.lower().endswith("_proxy") or name == "PIP_CERT"
+        is_network = name.lower().endswith("_proxy") or name in ("PIP_CERT", "REQUESTS_CA_BUNDLE")
         if _INHERITED_SETTINGS.fullmatch(name) and not (keep_network and is_network):
             del environment[name]
     (home / "cabal").mkdir()

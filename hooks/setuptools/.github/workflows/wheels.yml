@@ -20,7 +20,7 @@ jobs:
           - { torch: "2.9.1", flavour: cu128 }
           - { torch: "2.13.0", flavour: cu130 }
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - id: libtorch
         uses: your-org/libtorch-provisioner/cache/github@main # Your copy of the provisioner.
         with:
@@ -35,7 +35,7 @@ jobs:
           LIBTORCH_CUDA_VERSION: ${{ matrix.flavour }}
         # cibuildwheel's container sees this machine's files under /host.
         run: LIBTORCH_HOME="/host$CACHE_DIR" pipx run cibuildwheel --output-dir wheelhouse
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: wheel-${{ matrix.torch }}-${{ matrix.flavour }}
           path: wheelhouse/*.whl

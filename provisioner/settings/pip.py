@@ -1,0 +1,81 @@
+"""Read pip's settings."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from provisioner.errors import UsageError
+from provisioner.settings import values
+from provisioner.settings.environments import active_environment, is_installed_as_tool
+from provisioner.settings.setup import Access, Index, Setup, system_folders, user_folder
+
+
+def pip_setup() -> Setup:
+    files, here = _files(), Path.cwd()
+    settings = _settings(files)
+
+    def indexes(key: str, is_flat: bool = False) -> list[Index]:
+        urls = values.locations(settings[key], here) if key in settings else ()
+        return [Index(url, is_flat=is_flat) for url in urls]
+
+    def path(key: str) -> str | None:
+        return str(values.path(settings[key], here)) if key in settings else None
+
+    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    return Setup(
+        next(iter(indexes("index-url")), None),
+        indexes("extra-index-url"),
+        no_index=values.boolean(settings.get("no-index", "no")),
+        find_links=indexes("find-links", is_flat=True),
+        access=Access(
+            settings.get("proxy"),
+            # A bundle that is gone is for other programs to complain of, while the system's serves us.
+            list(filter(None, (path("cert"), bundle if bundle and os.path.exists(bundle) else None))),
+            path("client-cert"),
+            settings.get("trusted-host", "").split(),
+            settings.get("keyring-provider") in ("subprocess", "import"),
+        ),
+        files=files,
+    )
+
+
+def _settings(files: list[Path]) -> dict[str, str]:
+    sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
+    for path in filter(os.path.isfile, files):
+        import configparser
+
+        parser = configparser.RawConfigParser(strict=False)
+        try:
+            parser.read(path, encoding="utf-8-sig")
+        except (configparser.Error, UnicodeError):  # Its message can quote a password.
+            raise UsageError(f"{path} is not a valid pip settings file.", "See `pip config debug`.") from None
+        for name in sections.keys() & parser.sections():
+            sections[name].update(
+                {key.replace("_", "-").lstrip("-"): text for key, text in parser.items(name)}
+            )
+    variables = {
+        name[4:].lower().replace("_", "-"): text for name, text in os.environ.items() if name[:4] == "PIP_"
+    }
+    layers = (*sections.values(), variables)
+    return {key: text.strip() for layer in layers for key, text in layer.items() if text.strip()}
+
+
+def _files() -> list[Path]:
+    """From the weakest to the strongest."""
+    named = os.environ.get("PIP_CONFIG_FILE")
+    if named == os.devnull:
+        return []
+    files = [*(folder / "pip/pip.conf" for folder in system_folders()), Path("/etc/pip.conf")]
+    if not (named and os.path.exists(named)):
+        home = Path(os.path.expanduser("~"))
+        files += [home / ".pip/pip.conf", user_folder() / "pip/pip.conf"]
+        files += [home / "Library/Application Support/pip/pip.conf"] if sys.platform == "darwin" else []
+    active = active_environment()
+    is_theirs = active and (is_installed_as_tool() or (active / "pip.conf").exists())
+    return [
+        *files,
+        Path(active if active and is_theirs else sys.prefix, "pip.conf"),
+        *([Path(named)] if named else []),
+    ]

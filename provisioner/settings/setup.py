@@ -1,0 +1,67 @@
+"""How an installer is set up: where it looks for packages, and how it gets there."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+# How the answers of several indexes are combined, by uv's names. pip always takes the best match.
+FIRST_INDEX, FIRST_MATCH, BEST_MATCH = "first-index", "unsafe-first-match", "unsafe-best-match"
+
+
+class Index(NamedTuple):
+    url: str
+    # pip goes on without an index that fails. uv stops, except at these statuses.
+    may_fail: bool = True
+    ignored_statuses: tuple[int, ...] = ()
+    # A page or folder of files, as for find-links, and not a page for each project.
+    is_flat: bool = False
+
+
+class PinnedIndex(NamedTuple):
+    """An entry of [tool.uv.sources]."""
+
+    source: Index
+    marker: str = ""
+    needs_extra: bool = False
+
+
+@dataclass
+class Access:
+    proxy: str | None = None
+    authorities: list[str] = field(default_factory=list)
+    client_certificate: str | None = None
+    trusted_hosts: list[str] = field(default_factory=list)
+    uses_keyring: bool = False
+
+
+@dataclass
+class Setup:
+    main_index: Index | None = None  # None is PyPI.
+    extra_indexes: list[Index] = field(default_factory=list)
+    pinned: dict[str, list[PinnedIndex]] = field(default_factory=dict)  # by project
+    no_index: bool = False
+    strategy: str = BEST_MATCH
+    find_links: list[Index] = field(default_factory=list)
+    access: Access = field(default_factory=Access)
+    # Where these settings were looked for, whether or not there is such a file.
+    files: list[Path] = field(default_factory=list)
+
+    @property
+    def indexes(self) -> list[Index]:
+        pinned = (entry.source for entries in self.pinned.values() for entry in entries)
+        return [*filter(None, [self.main_index]), *self.extra_indexes, *pinned]
+
+    @property
+    def names_indexes(self) -> bool:
+        return self.no_index or bool(self.indexes)
+
+
+def user_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+
+
+def system_folders() -> list[Path]:
+    return [Path(folder) for folder in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]

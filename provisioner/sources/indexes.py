@@ -1,0 +1,134 @@
+"""Ask package indexes and find-links as the installer that named them would."""
+
+from __future__ import annotations
+
+from packaging.markers import InvalidMarker, Marker, UndefinedComparison, UndefinedEnvironmentName
+
+from provisioner.errors import NetworkError, UsageError
+from provisioner.model.platform import Platform
+from provisioner.report import Reporter
+from provisioner.settings.model import Settings
+from provisioner.settings.setup import BEST_MATCH, FIRST_INDEX, Index, PinnedIndex
+from provisioner.sources.memo import Memo
+from provisioner.sources.offers import Link
+from provisioner.sources.pages import default_index, join, read_links
+from provisioner.sources.pytorch import PytorchSite
+from provisioner.transfer.http import Http, Refused
+from provisioner.urls import is_local, local_path, shown
+
+
+class Indexes:
+    def __init__(self, settings: Settings, http: Http, site: PytorchSite, reporter: Reporter) -> None:
+        self._settings, self._setup = settings, settings.installers
+        self._http, self._site, self._reporter = http, site, reporter
+        self._links = Memo(self._read)
+        # An answer given without one of these may be a public torch in place of a private one.
+        self.failed: dict[Index, NetworkError] = {}
+        self.may_go_on = True
+        # Why an index gave nothing, in case that is why nothing is found.
+        self.remarks: dict[Index, str] = {}
+
+    @property
+    def follow_installer(self) -> bool:
+        return self._setup.names_indexes and not self._settings.index_url
+
+    def found(self) -> list[Link]:
+        own = [Index(url, may_fail=False, is_flat=True) for url in self._settings.find_links or ()]
+        return [
+            link
+            for place in self._in_reach(own or self._setup.find_links)
+            for link in self._links((place, ""))
+        ]
+
+    def groups(self, project: str, platform: Platform | None) -> list[list[Link]]:
+        """The project's files. A later group counts only where no earlier one has a version that will do."""
+        pinned = self._pinned(project, platform)
+        indexes = self._in_reach(pinned or self._general())
+        strategy = BEST_MATCH if pinned else self._setup.strategy
+        groups = []
+        for index in indexes:
+            if links := self._links((index, "" if index.is_flat else project)):
+                groups.append(links)
+                if strategy == FIRST_INDEX:
+                    break
+        if indexes and all(index in self.failed for index in indexes):
+            raise self.failed[indexes[0]]
+        for index in filter(self.failed.__contains__, indexes):
+            self._warn_of(index)
+        return [[link for links in groups for link in links]] if strategy == BEST_MATCH else groups
+
+    def _general(self) -> list[Index]:
+        setup = self._setup
+        if self._settings.index_url:
+            return [Index(self._settings.index_url)]
+        main = setup.main_index or Index(default_index(), may_fail=setup.strategy == BEST_MATCH)
+        return [] if setup.no_index else [*setup.extra_indexes, main]
+
+    def _pinned(self, project: str, platform: Platform | None) -> list[Index]:
+        """Nothing says which extra is meant, so the flavour chooses among the indexes of them all."""
+        entries = self._setup.pinned.get(project, ()) if self.follow_installer else ()
+        holding = [entry for entry in entries if platform is None or _holds(entry, platform)]
+        return [entry.source for entry in [entry for entry in holding if not entry.needs_extra] or holding]
+
+    def _in_reach(self, indexes: list[Index]) -> list[Index]:
+        return [index for index in dict.fromkeys(indexes) if is_local(index.url) or not self._http.offline]
+
+    def _read(self, asked: tuple[Index, str]) -> list[Link]:
+        index, project = asked
+        if index in self.failed:
+            return []
+        url = join(index.url, f"{project}/") if project else index.url
+        try:
+            links = read_links(self._http, url, flat=index.is_flat, absent=(404, *index.ignored_statuses))
+        except NetworkError as error:
+            if isinstance(error, Refused) and self._means_absent(index, project, error.status):
+                self.remarks[index] = error.cause
+            elif index.may_fail and self.may_go_on:
+                self.failed[index] = error
+                if index.is_flat:
+                    self._warn_of(index)
+            else:
+                raise
+            return []
+        if links is None and index.is_flat and self._settings.find_links:
+            self._reporter.warn(f"--find-links names {shown(url)}, which does not exist.")
+        elif not links and project == "torch":
+            self.remarks[index] = (
+                f"{shown(url)} {'lists no files' if links == [] else 'does not exist'}.{_hint(index)}"
+            )
+        return [link._replace(url=self._site.on_mirror(link.url)) for link in links or ()]
+
+    def _means_absent(self, index: Index, project: str, status: int) -> bool:
+        """PyTorch's index and its copies answer 403 for a project that they lack, and they never lack torch."""
+        if not index.may_fail and self._setup.strategy == BEST_MATCH and project != "torch":
+            return status in (401, 403)
+        return status == 403 and (
+            self._site.has(index.url) or (index.may_fail and project not in ("torch", ""))
+        )
+
+    def _warn_of(self, index: Index) -> None:
+        self._reporter.warn(
+            f"going on without {shown(index.url)}, as pip would; this answer is not remembered. "
+            + self.failed[index].cause
+        )
+
+
+def _holds(entry: PinnedIndex, platform: Platform) -> bool:
+    try:
+        return not entry.marker or Marker(entry.marker).evaluate(platform.markers)
+    except (InvalidMarker, UndefinedComparison, UndefinedEnvironmentName) as error:
+        raise UsageError(
+            f"In uv's settings, {entry.marker!r} is no marker: {error}", "Correct that setting."
+        ) from None
+
+
+def _hint(index: Index) -> str:
+    if is_local(index.url):
+        return (
+            "" if local_path(index.url).exists() else " If that is a server, start its address with https://."
+        )
+    return (
+        ""
+        if "/simple" in index.url or "/whl" in index.url
+        else " An index's address usually ends in /simple."
+    )
