@@ -7,31 +7,35 @@ from pathlib import Path
 
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags
+from provisioner.model.versions import dotted
 from provisioner.resolve import releases
-from provisioner.settings.architectures import Architecture, listed
+from provisioner.settings.architectures import FAMILIES, Architecture, listed
+
+CONFIG = "share/cmake/Torch/TorchConfig.cmake"
+VERSION = "share/cmake/Torch/TorchConfigVersion.cmake"
+_PARTS = ("package", "link_options", "architectures", "nvcc", "cuda_libraries", "targets", "linking")
+
+Variables = Mapping[str, Iterable[object]]
 
 
 def package_files(flags: BuildFlags) -> dict[str, str]:
-    loading = flags.loading_args() if flags.can_run else flags.linker.keep_args(flags.torch_libraries)
-    facts = {
+    """For the tree of hooks, which knows this run's compiler and architectures."""
+    of_this_run: Variables = {
         "TORCH_INSTALL_PREFIX": [flags.prefix],
-        "TORCH_INCLUDE_DIRS": flags.include_dirs,
-        "TORCH_CXX_FLAGS": [f"-D{define}" for define in flags.defines],
-        "_torch_defines": flags.defines,
-        "_torch_standard": [flags.cxx_standard],
-        "_torch_libraries": flags.torch_libraries,
-        "_torch_cuda_libraries": flags.cuda_libraries,
-        "_torch_link_options": [f"-L{flags.library_dir}", *loading],
-        "_torch_rpath_options": flags.linker.rpath_args([str(flags.library_dir)]) if flags.can_run else [],
+        "_torch_is_in_prefix": [],
         "_torch_cuda_home": [flags.cuda_home] if flags.cuda_home else [],
-        "_torch_architectures": _architectures(flags) if flags.cuda_home else [],
-        "_torch_suffix": [flags.plan.platform.system.library_suffix],
+        "_torch_listed": _spelled(listed()) if flags.cuda_home else [],
     }
-    version = {"PACKAGE_VERSION": [flags.plan.version]}
-    return {
-        "share/cmake/Torch/TorchConfig.cmake": _settings(facts) + _template("TorchConfig"),
-        "share/cmake/Torch/TorchConfigVersion.cmake": _settings(version) + _template("TorchConfigVersion"),
-    }
+    return {CONFIG: _package(flags, of_this_run), VERSION: version_file(flags)}
+
+
+def file_for_prefix(flags: BuildFlags) -> str:
+    """It holds nothing of this run or this host, since everyone who uses the prefix reads it."""
+    return _package(flags, {"_torch_is_in_prefix": ["TRUE"], "_torch_cuda_home": [], "_torch_listed": []})
+
+
+def version_file(flags: BuildFlags) -> str:
+    return _settings({"PACKAGE_VERSION": [flags.plan.version]}) + template("version")
 
 
 def preload_file(flags: BuildFlags, hooks: Path) -> str:
@@ -46,17 +50,52 @@ def preload_file(flags: BuildFlags, hooks: Path) -> str:
     return "\n".join((f"# torch {flags.plan}, from `provision emit cmake`.", *lines))
 
 
-def _architectures(flags: BuildFlags) -> list[str]:
-    """TORCH_CUDA_ARCH_LIST, or else what the flavour supports, as CMake spells them."""
+def template(name: str) -> str:
+    return (Path(__file__).with_name("cmake_parts") / f"{name}.cmake.in").read_text(encoding="utf-8")
+
+
+def _package(flags: BuildFlags, more: Variables) -> str:
+    linker, can_run = flags.linker, flags.can_run
+    facts: Variables = {
+        "TORCH_CXX_FLAGS": [f"-D{define}" for define in flags.defines],
+        "_torch_includes": [folder.relative_to(flags.prefix) for folder in flags.include_dirs],
+        "_torch_defines": flags.defines,
+        "_torch_standard": [flags.cxx_standard],
+        "_torch_libraries": flags.torch_libraries,
+        "_torch_cuda_libraries": flags.cuda_libraries,
+        "_torch_keep": linker.keep_args(flags.kept_libraries if can_run else flags.torch_libraries),
+        # CMake puts the library folder in place of these marks.
+        "_torch_rpath": linker.rpath_args(["<>"]) if can_run else [],
+        "_torch_rpath_with_comma": linker.rpath_args(["<,>"]) if can_run else [],
+        "_torch_suffix": [flags.plan.platform.system.library_suffix],
+    }
+    return _settings({**more, **facts, **_cuda_facts(flags)}) + "".join(map(template, _PARTS))
+
+
+def _cuda_facts(flags: BuildFlags) -> Variables:
     plan = flags.plan
+    if not plan.is_cuda:
+        return {"_torch_cuda_version": []}
     supported = releases.architectures(plan.version, plan.flavour, plan.platform)
-    wanted = listed() or [Architecture(10 * major + minor) for major, minor in supported]
-    return [f"{number}{suffix}{'' if ptx else '-real'}" for number, suffix, ptx in wanted]
+    return {
+        "_torch_cuda_version": [dotted(plan.flavour.version)],
+        "_torch_cuda_major": [plan.flavour.major],
+        "_torch_toolkit_name": [plan.toolkit_name.rpartition("-")[0]],
+        "_torch_supported": _spelled(Architecture(10 * major + minor) for major, minor in supported),
+        "_torch_nvcc_default": [52 if plan.flavour.major < 13 else 75],
+        "_torch_family_names": FAMILIES.keys(),
+        "_torch_family_members": FAMILIES.values(),
+    }
 
 
-def _settings(values: Mapping[str, Iterable[object]]) -> str:
-    return "".join(f"set({' '.join((name, *map(quoting.cmake, items)))})\n" for name, items in values.items())
+def _spelled(architectures: Iterable[Architecture]) -> list[str]:
+    """As in CMAKE_CUDA_ARCHITECTURES."""
+    return [f"{number}{suffix}{'' if ptx else '-real'}" for number, suffix, ptx in architectures]
 
 
-def _template(name: str) -> str:
-    return Path(__file__).with_name(f"{name}.cmake.in").read_text(encoding="utf-8")
+def _settings(values: Variables) -> str:
+    lines = (
+        f"set({name} {' '.join(map(quoting.cmake, items)) or quoting.cmake('')})\n"
+        for name, items in values.items()
+    )
+    return "".join(lines)

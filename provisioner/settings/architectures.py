@@ -10,7 +10,7 @@ from provisioner.errors import UsageError
 from provisioner.settings.values import did_you_mean
 
 VARIABLE = "TORCH_CUDA_ARCH_LIST"
-_NAMES = {
+FAMILIES = {
     "kepler": "3.5+ptx",
     "kepler+tesla": "3.7",
     "maxwell": "5.0 5.2+ptx",
@@ -37,11 +37,11 @@ class Architecture(NamedTuple):
 def parse_list(text: str) -> list[Architecture]:
     architectures = []
     for word in re.findall(r"""[^\s;,"']+""", re.sub(r"\s*\+\s*", "+", text.lower())):
-        for item in _NAMES.get(word.removesuffix("+ptx"), word).split():
+        for item in FAMILIES.get(word.removesuffix("+ptx"), word).split():
             found = re.fullmatch(r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?", item)
             if not found:
                 raise UsageError(
-                    f"{VARIABLE} has {word!r}, which is no architecture.{did_you_mean(word, _NAMES)}",
+                    f"{VARIABLE} has {word!r}, which is no architecture.{did_you_mean(word, FAMILIES)}",
                     'Write compute capabilities, such as "8.6;9.0+PTX".',
                 )
             architectures.append(Architecture(int(found[1] + found[2]), found[3], bool(found[4])))

@@ -1,0 +1,1 @@
+"""The parts of our CMake package. `emit.cmake` joins them into one file."""
