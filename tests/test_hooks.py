@@ -319,7 +319,10 @@ target_link_libraries(inner PRIVATE ${TORCH_LIBRARIES})
 add_executable(main main.cpp)
 target_link_libraries(main inner)"""
     )
-    assert "inner has .cu sources" in provision("exec", "--", "cmake", "-B", "build").stderr
+    assert (
+        "inner has .cu sources"
+        in provision("exec", "--", "cmake", "-B", "build", "-DCMAKE_CUDA_COMPILER=OFF").stderr
+    )
     run("cmake", "--build", "build")
     assert_has_cuda_and_one_rpath("build/main")
 

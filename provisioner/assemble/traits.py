@@ -9,24 +9,29 @@ from provisioner.elf.reader import dynamic_strings, uses_cxx11_abi
 from provisioner.model.plan import Plan
 from provisioner.model.versions import release_numbers
 
-_CONFIG = "share/cmake/Torch/TorchConfig.cmake"
+# Files that were taken from another prefix have upstream's under the first name.
+_CONFIGS = ("share/cmake/Torch/TorchConfig.upstream.cmake", "share/cmake/Torch/TorchConfig.cmake")
 
 
 def cxx11_abi(tree: Path, plan: Plan) -> bool:
     c10 = tree / "lib/libc10.so"
     if c10.exists() and (from_symbols := uses_cxx11_abi(dynamic_strings(c10))) is not None:
         return from_symbols
-    stated = re.search(r"_GLIBCXX_USE_CXX11_ABI=(\d)", _text(tree / _CONFIG))
+    stated = re.search(r"_GLIBCXX_USE_CXX11_ABI=(\d)", _config(tree))
     return stated[1] == "1" if stated and plan.platform.system.is_gnu else True
 
 
 def cxx_standard(tree: Path, plan: Plan) -> int:
     """The newest that CMake's file states or a header insists on. Recent releases do only the latter."""
-    stated = re.findall(r"CXX_STANDARD (\d\d)", _text(tree / _CONFIG))
+    stated = re.findall(r"CXX_STANDARD (\d\d)", _config(tree))
     for header in ("include/ATen/ATen.h", "include/torch/csrc/api/include/torch/all.h"):
         stated += re.findall(r"__cplusplus < 20(\d\d)\d\dL\)*\s+#\s*error", _text(tree / header))
     release = release_numbers(plan.version)
     return max(map(int, stated), default=17 if release < (2, 13) else 20)
+
+
+def _config(tree: Path) -> str:
+    return _text(tree / _CONFIGS[0]) or _text(tree / _CONFIGS[1])
 
 
 def _text(path: Path) -> str:

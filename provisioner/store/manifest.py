@@ -45,11 +45,11 @@ class Contents:
 Manifest = dict[str, Contents]
 
 
-def write_manifest(tree: Path, manifest: Manifest) -> None:
+def write_manifest(tree: Path, manifest: Manifest, marks: dict[str, int] | None = None) -> None:
     for contents in manifest.values():
         contents.skipped = sorted(set(contents.skipped) - set(contents.paths))
     document = {"format": 1, "archives": {name: vars(contents) for name, contents in manifest.items()}}
-    (tree / MANIFEST).write_text(json.dumps(document, sort_keys=True), encoding="utf-8")
+    (tree / MANIFEST).write_text(json.dumps(document | (marks or {}), sort_keys=True), encoding="utf-8")
 
 
 def read_manifest(tree: Path) -> Manifest | None:

@@ -111,7 +111,7 @@ def _publish(tree: Path, target: Path) -> None:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
         _mend(tree, target)
-    _flush(target.parent)
+    flush(target.parent)
 
 
 def _mend(fresh: Path, target: Path) -> None:
@@ -130,7 +130,7 @@ def _mend(fresh: Path, target: Path) -> None:
         except IsADirectoryError:
             raise ProvisionError(f"{target / path} is a folder, not a file.", "Move it away.") from None
     for folder in {(target / path).parent for path in [*damaged, MANIFEST]}:
-        _flush(folder)
+        flush(folder)
 
 
 def _flush_tree(tree: Path) -> None:
@@ -141,14 +141,14 @@ def _flush_tree(tree: Path) -> None:
 
     def flush_share(first: int) -> None:
         for path in paths[first::32]:
-            _flush(path)
+            flush(path)
 
     # Many at once, so that the file system can commit them together.
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(flush_share, range(min(32, len(paths)))))
 
 
-def _flush(path: Path | str) -> None:
+def flush(path: Path | str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,0 +1,72 @@
+"""Put our CMake package into a prefix, where `-DCMAKE_PREFIX_PATH=PREFIX` and installed libraries look for it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from provisioner.emit.flags import BuildFlags
+from provisioner.errors import ProvisionError
+from provisioner.report import Reporter
+from provisioner.store.cache import Cache
+
+# Raise it whenever the package changes. A prefix never goes back to a lower one, so releases can share a cache.
+REVISION = 1
+
+_FOLDER = "share/cmake/Torch"
+_PACKAGE = f"{_FOLDER}/provision.cmake"
+_UPSTREAM = f"{_FOLDER}/TorchConfig.upstream.cmake"
+# The manifest ends with it. Whoever repairs the prefix writes a manifest without it, and so has this done again.
+_KEY = "package_revision"
+
+
+def ensure_package(flags: BuildFlags, cache: Cache, reporter: Reporter) -> None:
+    """A prefix that is up to date costs one short read."""
+    if _is_current(flags.prefix):
+        return
+    try:
+        if all(os.access(folder, os.W_OK) for folder in (flags.prefix, cache.root)) and cache.is_writable:
+            _install(flags, cache)
+            return
+        reason = "it is read-only"
+    except (OSError, ProvisionError) as error:
+        reason = str(getattr(error, "cause", None) or error)
+    reporter.warn(
+        f"the CMake package in {flags.prefix} is out of date, and cannot be replaced: {reason}. "
+        "Run CMake under `provision exec`, or use this prefix once as its owner."
+    )
+
+
+def _is_current(prefix: Path) -> bool:
+    try:
+        with open(prefix / "manifest.json", "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 64))
+            _, key, revision = file.read().rpartition(f'"{_KEY}": '.encode())
+    except OSError:
+        return True  # Nothing could record our files. `cache verify` reports that.
+    return bool(key) and revision[:-1].isdigit() and int(revision[:-1]) >= REVISION
+
+
+def _install(flags: BuildFlags, cache: Cache) -> None:
+    from provisioner.emit import cmake
+    from provisioner.store.amend import amending
+    from provisioner.store.manifest import OWN, Contents
+
+    with amending(flags.prefix, cache) as tree:
+        if tree is None or _is_current(flags.prefix):
+            return
+        own = tree.manifest.setdefault(OWN, Contents())
+        forwarder, config = cmake.template("forwarder").encode(), flags.prefix / cmake.CONFIG
+        # Other prefixes take an archive's files from this one, and would download it again if one were gone.
+        # So both of these stay listed under it, and only what is this prefix's alone is listed as our own.
+        archive = tree.owner_of(cmake.CONFIG) or own
+        if cmake.CONFIG in archive.files and _UPSTREAM not in archive.files:
+            if config.is_file() and (upstream := config.read_bytes()) != forwarder:
+                tree.put(_UPSTREAM, upstream, archive)
+            if (flags.prefix / _UPSTREAM).is_file():
+                archive.files[_UPSTREAM] = archive.files[cmake.CONFIG]  # As recorded, so damage still shows.
+        tree.put(_PACKAGE, os.fsencode(cmake.file_for_prefix(flags)), own)
+        if not tree.owner_of(cmake.VERSION):
+            tree.put(cmake.VERSION, cmake.version_file(flags).encode(), own)
+        tree.put(cmake.CONFIG, forwarder, archive)
+        tree.finish({_KEY: REVISION})

@@ -1,0 +1,62 @@
+"""Change a few small files of a published tree. Each is renamed into place, since others may share the old one."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from provisioner.report import Reporter
+from provisioner.store.cache import Cache
+from provisioner.store.manifest import MANIFEST, Contents, Manifest, measure, read_manifest, write_manifest
+from provisioner.store.writer import Writer, flush
+
+
+class Amendment:
+    def __init__(self, tree: Path, manifest: Manifest, scratch: Path) -> None:
+        self.manifest = manifest
+        self._tree, self._scratch = tree, scratch
+        self._folders: set[Path] = set()
+
+    def owner_of(self, path: str) -> Contents | None:
+        return next((contents for contents in self.manifest.values() if path in contents.files), None)
+
+    def put(self, path: str, data: bytes, owner: Contents) -> None:
+        (staged := self._scratch / "file").write_bytes(data)
+        if former := self.owner_of(path):
+            del former.files[path]
+        owner.files[path] = measure(staged)
+        self._move_in(staged, path)
+
+    def finish(self, marks: dict[str, int]) -> None:
+        """The manifest comes last, so a run that is killed before it leaves the marks unset."""
+        for folder in self._folders:
+            flush(folder)
+        write_manifest(self._scratch, self.manifest, marks)
+        self._move_in(self._scratch / MANIFEST, MANIFEST)
+
+    def _move_in(self, staged: Path, path: str) -> None:
+        # Whoever could read the tree still can, whatever this user's umask and group.
+        shutil.copymode(self._tree / MANIFEST, staged)
+        model = (self._tree / MANIFEST).stat()
+        for user in (model.st_uid, -1):
+            try:
+                os.chown(staged, user, model.st_gid)
+                break
+            except OSError:
+                continue
+        flush(staged)
+        (folder := (self._tree / path).parent).mkdir(parents=True, exist_ok=True)
+        staged.replace(self._tree / path)
+        self._folders.add(folder)
+
+
+@contextmanager
+def amending(tree: Path, cache: Cache) -> Iterator[Amendment | None]:
+    """None for a tree whose manifest is lost."""
+    writer = Writer(cache, Reporter())
+    with writer.lock(tree.name, f"making {tree.name}"), writer.scratch() as scratch:
+        manifest = read_manifest(tree)
+        yield None if manifest is None else Amendment(tree, manifest, scratch)
