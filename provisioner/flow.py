@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from provisioner.emit.flags import BuildFlags, build_flags
+from provisioner.emit.in_prefix import ensure_package
 from provisioner.errors import ProvisionError, Unavailable
 from provisioner.lock.file import read_lock
 from provisioner.lock.lookup import from_lock
-from provisioner.model.plan import Plan
+from provisioner.model.plan import PROFILES, Plan
 from provisioner.report import Reporter
 from provisioner.resolve.query import Choice, Query
 from provisioner.resolve.remembered import from_cache
@@ -101,6 +102,8 @@ def repair(tree: Path, settings: Settings, reporter: Reporter) -> None:
             if path == tree:
                 with connect(settings, reporter) as (_, archives):
                     _make_tree(kind, tree, plan, archives, Writer(cache, reporter), reporter, repair=True)
+                if kind in PROFILES and (facts := read_facts(tree)):
+                    ensure_package(build_flags(tree, facts), cache, reporter)
                 return
     raise ProvisionError(f"Nothing says what {tree} was made from.", "Provision that build again.")
 
@@ -121,7 +124,9 @@ def _open_trees(settings: Settings, choice: Choice, reporter: Reporter) -> Outco
         reporter.warn("a cpu build has no nvcc.")
     for tree in trees.values():
         cache.note_use(tree)
-    return Outcome(choice, build_flags(trees[settings.profile], facts[0], trees.get("nvcc")), facts)
+    flags = build_flags(trees[settings.profile], facts[0], trees.get("nvcc"))
+    ensure_package(flags, cache, reporter)
+    return Outcome(choice, flags, facts)
 
 
 def _make_tree(
