@@ -3,11 +3,15 @@
 import json
 import os
 import shutil
+import signal
+import sys
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
+from provisioner.store import manifest
 from support.builds import assert_runs, snapshot, wait_until
 from support.commands import PROVISION, cli, error_of, json_of, needs, prefix_of, run, start
 from support.server import is_bulk, times
@@ -172,6 +176,10 @@ def test_a_read_only_cache_serves_its_prefixes_and_hooks(prefixes, cache):
     assert run(*read_only, "libtorch", "2.9+cu128").stdout == f"{prefixes[1]}\n"
     run(*read_only, "list")
     run(*read_only, "cache", "verify")
+    assert (
+        run(*read_only, "cache", "prune", "--dry-run", "--max-size=0", "--force").stdout.count("Would remove")
+        == 2
+    )
     run(*read_only, "cache", "warm", "2.9.1+cu128")
     assert "another --cache-dir" in run(*read_only, "libtorch", "2.9.1+cpu", status=1).stderr
 
@@ -179,8 +187,11 @@ def test_a_read_only_cache_serves_its_prefixes_and_hooks(prefixes, cache):
 def test_the_umask_is_respected_so_that_a_group_can_share(upstream, cache):
     upstream.publish_build()
     run(*PROVISION, "emit", "env", "2.9.1+cu128", umask=0o002)
-    modes = {path.stat().st_mode & 0o777 for path in cache.rglob("*") if not path.is_symlink()}
-    assert modes == {0o664, 0o775}
+    modes = {path: path.stat().st_mode & 0o777 for path in cache.rglob("*") if not path.is_symlink()}
+    assert {modes.pop(mark) for mark in cache.glob("*/used/*")} == {
+        0o666
+    }  # Empty files that any reader touches.
+    assert set(modes.values()) == {0o664, 0o775}
 
 
 def test_keys_that_a_later_release_adds_are_passed_over(prefixes, cache, upstream):
@@ -190,3 +201,80 @@ def test_keys_that_a_later_release_adds_are_passed_over(prefixes, cache, upstrea
     result = cli("libtorch", "2.9.1+cu128")
     assert "Already in the cache" in result.stderr and upstream.log == []
     assert "novel" in (prefixes[1] / "provision.json").read_text()
+
+
+@pytest.fixture
+def open_cache(upstream):
+    """One that other users can reach, with a prefix that was last used long ago."""
+    upstream.publish_build()
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        os.environ["LIBTORCH_HOME"] = folder
+        prefix = Path(run(*PROVISION, "libtorch", umask=0o022).stdout.strip())
+        age(prefix, 40)
+        yield prefix
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
+def test_a_second_users_use_keeps_a_prefix(open_cache):
+    # The first run imports what the second needs, which the other user may not be able to read.
+    code = f"""import os, provisioner
+provisioner.provision()
+os.utime("{open_cache.parents[1]}/used/{open_cache.name}", (1, 1))
+os.chdir("/"); os.setgid(12345); os.setuid(12345)
+provisioner.provision()"""
+    run(sys.executable, "-c", code)
+    assert json_of("cache", "prune", "--older-than", "30d")["removed"] == []
+    age(open_cache, 40)
+    assert len(json_of("cache", "prune", "--older-than", "30d")["removed"]) == 1
+
+
+def test_a_prefix_whose_use_others_could_not_record_is_spared_once(open_cache):
+    (open_cache.parents[1] / "used" / open_cache.name).chmod(0o644)
+    assert "was not recorded" in cli("cache", "prune", "--older-than", "30d").stdout
+    age(open_cache, 40)
+    cli("cache", "prune", "--older-than", "30d")
+    assert not open_cache.exists()
+
+
+@pytest.mark.parametrize("removal", ["rm -r include", "rm -r include/*", "rm -r share"])
+def test_a_missing_top_folder_is_restored(prefixes, removal):
+    before = snapshot(prefixes[1])
+    run("sh", "-c", removal, cwd=prefixes[1])
+    cli("emit", "cflags", "2.9.1+cu128")
+    assert snapshot(prefixes[1]) == before
+
+
+def test_verify_passes_over_a_tree_that_is_pruned_meanwhile(prefixes, monkeypatch):
+    measure = manifest.measure
+
+    def prune_first(path):
+        monkeypatch.setattr(manifest, "measure", measure)
+        run(*PROVISION, "cache", "prune", "--max-size=0", "--force")
+        return measure(path)
+
+    monkeypatch.setattr(manifest, "measure", prune_first)
+    assert json_of("cache", "verify")["trees"] == []
+
+
+def test_on_a_full_disk_exec_names_the_path(prefixes, cache):
+    result = run(
+        "sh",
+        "-c",
+        'ulimit -f 1; exec "$@"',
+        "sh",
+        *PROVISION,
+        "exec",
+        "--torch=2.9.1+cu128",
+        "true",
+        status=1,
+    )
+    assert f"error: {cache}/provision-v1/" in result.stderr and "Free some space" in result.stderr
+
+
+def test_ctrl_c_while_the_command_is_imported_gives_no_traceback():
+    Path("slow").mkdir()
+    Path("slow/click.py").write_text(
+        f"import os, time; os.kill(os.getpid(), {signal.SIGINT:d}); time.sleep(60)"
+    )
+    assert run("provision", "list", env={"PYTHONPATH": "slow"}, status=130).stderr == ""

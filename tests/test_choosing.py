@@ -13,7 +13,7 @@ from provisioner.model.platform import PLATFORMS
 from provisioner.resolve import host, releases
 from provisioner.settings.toml import read_toml
 from support.archives import libtorch_zip, nvidia_wheels, torch_wheel
-from support.builds import have_gpus, leftovers
+from support.builds import have_gpus, leftovers, script
 from support.commands import MACHINE, PLATFORM, REPOSITORY, cli, error_of, json_of, prefix_of
 
 x86_table = pytest.mark.skipif(MACHINE != "x86_64", reason="these facts are for x86-64")
@@ -84,11 +84,85 @@ def test_a_gpu_that_nothing_supports_names_the_cpu_flavour():
     assert "--flavour cpu" in error and "compute capability 3.0" in error
 
 
-def test_a_concrete_flavour_never_probes_the_gpus(upstream):
+def test_a_cached_concrete_flavour_never_probes_the_gpus(upstream):
     upstream.publish_build()
+    prefix = prefix_of("--flavour", "cu128")
     have_gpus("580.65.06", "9.0")
-    assert prefix_of("--flavour", "cu128") == prefix_of("--flavour", "cu128")
+    assert prefix_of("--flavour", "cu128") == prefix
     assert not Path("probes").exists()
+
+
+@x86_table
+@pytest.mark.parametrize(
+    ("flavour", "gpu", "is_locked", "advice"),
+    [
+        ("cu128", ("470.82.01", "8.6"), False, "Update the driver, or take --flavour cu118 --torch 2.7."),
+        ("cu126", ("580.65.06", "12.0"), False, "Take --flavour cu130."),
+        ("cu130", ("550.54.14", "8.6"), True, "Update the driver, or take --flavour cu128."),
+    ],
+)
+def test_a_flavour_that_cannot_run_here_gets_one_warning_with_one_that_can(
+    upstream, flavour, gpu, is_locked, advice
+):
+    upstream.publish_build("2.9.1", flavour)
+    if is_locked:
+        cli("lock", f"2.9.1+{flavour}")
+    else:
+        os.environ["LIBTORCH_VERSION"] = f"2.9.1+{flavour}"
+    have_gpus(*gpu)
+    for options, count in ((["--dry-run"], 1), ([], 1), ([], 0)):
+        said = cli("libtorch", *options).stderr
+        assert (said.count("warning"), said.count(advice)) == (count, count)
+    assert advice in cli("doctor", status=1).stdout
+
+
+@x86_table
+@pytest.mark.parametrize(
+    ("visible", "flavour"),
+    [
+        ("1", "cu130"),
+        ("GPU-1a", "cu130"),
+        (" 1, 7, 0", "cu130"),
+        ("0,1", "cu126"),
+        ("", "cu126"),
+        ("-1", "cu126"),
+    ],
+)
+def test_cuda_visible_devices_narrows_the_gpus(upstream, visible, flavour):
+    for each in ("cu126", "cu130"):
+        upstream.publish_build("2.9.1", each, label=True)
+    have_gpus("580.65.06", "6.1", "8.6")
+    assert chosen(env={"CUDA_VISIBLE_DEVICES": visible}) == ("2.9.1", flavour)
+
+
+@x86_table
+def test_an_nvidia_smi_without_compute_cap_still_gives_the_driver(upstream):
+    upstream.publish_build("2.9.1", "cu128")
+    upstream.publish_build("2.7.1", "cu118", label=True)
+    refusal = """echo 'Field "compute_cap" is not a valid field to query.'; exit 2"""
+    script("nvidia-smi", f"case $1 in *compute_cap*) {refusal} ;; *) echo 'Tesla T4, 470.82.01' ;; esac")
+    assert chosen() == ("2.7.1", "cu118")
+    assert "Tesla T4, compute capability unknown" in cli("doctor").stdout
+
+
+def test_a_jetson_is_offered_no_server_build(upstream):
+    upstream.publish_build()
+    script("nvidia-smi", "echo 'Orin (nvgpu), 8.7, 540.4.0'")
+    assert "is a Jetson" in error_of("libtorch")
+
+
+def test_a_cuda_major_alone_gets_its_flavours():
+    assert "CUDA 12 has cu121, cu124, cu126, cu128, cu129." in error_of(
+        "libtorch", "--flavour", "cu12", status=2
+    )
+
+
+def test_a_dry_run_does_not_call_unknown_sizes_zero(upstream):
+    upstream.style = "html"
+    upstream.publish(torch_wheel("2.9.1", "cpu"))
+    assert (
+        "Would download 1 archive whose size the index does not give" in cli("libtorch", "--dry-run").stdout
+    )
 
 
 @pytest.mark.usefixtures("releases_on_offer")

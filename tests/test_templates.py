@@ -139,3 +139,12 @@ def test_actionlint_passes_the_workflows_and_the_actions_use():
     Path(".github/workflows/wheels.yml").write_text(wheels)
     Path(".github/workflows/local.yml").write_text(re.sub(r"uses: your-org.*", "uses: ./action", wheels))
     assert run("actionlint").stdout == ""
+
+
+def test_no_action_runs_on_a_retired_node():
+    first_on_node_24 = {"checkout": 5, "setup-python": 6, "cache": 5, "upload-artifact": 6}
+    files = run("git", "ls-files", "*.yml", cwd=REPOSITORY).stdout.split()
+    used = re.findall(
+        r"actions/([\w-]+)\S*@v(\d+)", "".join((REPOSITORY / file).read_text() for file in files)
+    )
+    assert used and [name for name, major in used if int(major) < first_on_node_24[name]] == []

@@ -67,6 +67,9 @@ def wheel(name, version, members, *, requires=(), tag=f"py3-none-{TAG}", build="
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     metadata += "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
     members[f"{stem}.dist-info/METADATA"] = metadata.encode()
+    members.setdefault(
+        f"{stem}.dist-info/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n".encode()
+    )
     members[f"{stem}.dist-info/licenses/LICENSE"] = f"The licence of {name}".encode()
     digests = {
         path: base64.urlsafe_b64encode(hashlib.sha256(data).digest()) for path, data in members.items()

@@ -42,7 +42,9 @@ def script(name, text):
 
 def have_gpus(driver, *capabilities):
     rows = "".join(f"NVIDIA Card, {capability}, {driver}\n" for capability in capabilities)
-    script("nvidia-smi", f"echo probed >> {Path('probes').absolute()}; printf '{rows}'")
+    uuids = "".join(f"GPU-{number}abc-def\n" for number in range(len(capabilities)))
+    answers = f"case $1 in *=uuid) printf '{uuids}' ;; *) printf '{rows}' ;; esac"
+    script("nvidia-smi", f"echo probed >> {Path('probes').absolute()}; {answers}")
 
 
 def wait_until(condition, seconds=60):
