@@ -33,6 +33,7 @@ class Prefix:
     include_dirs: tuple[Path, ...]
     library_dir: Path
     cuda_home: Path | None
+    gcc_home: Path | None
     _flags: BuildFlags = field(repr=False, compare=False)
 
     @property
@@ -51,7 +52,9 @@ def provision(
     *,
     flavour: str | None = None,
     profile: str | None = None,
+    groups: str | Sequence[str] | None = None,
     nvcc: bool | None = None,
+    gcc: bool | None = None,
     platform: str | None = None,
     source: str | None = None,
     archive: _Location | None = None,
@@ -77,6 +80,8 @@ def provision(
         "flavour": flavour or request.flavour,
         "profile": profile or request.profile,
         "nvcc": request.nvcc if nvcc is None else nvcc,
+        "groups": groups,
+        "gcc": gcc,
         "platform": platform or request.platform,
         "source": source,
         "archive": archive,
@@ -103,5 +108,6 @@ def provision(
         flags.include_dirs,
         flags.library_dir,
         flags.cuda_home,
+        flags.gcc_home,
         flags,
     )

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from provisioner.emit.flags import BuildFlags, build_flags
-from provisioner.errors import ProvisionError, Unavailable
+from provisioner.errors import NetworkError, ProvisionError, Unavailable
 from provisioner.lock.file import read_lock
 from provisioner.lock.lookup import from_lock
-from provisioner.model.plan import Plan
+from provisioner.model.plan import Plan, Profile
 from provisioner.report import Reporter
+from provisioner.resolve import tools
+from provisioner.resolve.host import host_name
 from provisioner.resolve.query import Choice, Query
 from provisioner.resolve.remembered import from_cache
 from provisioner.settings.model import Settings
@@ -20,6 +22,7 @@ from provisioner.store.facts import Facts, read_facts
 
 if TYPE_CHECKING:
     from provisioner.sources.archives import Archives
+    from provisioner.sources.catalog import Catalog
     from provisioner.store.writer import Writer
 
 
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 class Outcome:
     choice: Choice
     flags: BuildFlags
-    # Those of the prefix, and then of the compiler.
+    # Those of the prefix, and then of the compilers.
     facts: list[Facts]
     was_cached: bool = True
     downloaded_bytes: int = 0
@@ -39,9 +42,37 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
     fixed = choice or from_lock(query, reporter)
     # A cache that cannot be written to may hold this build under another request's name.
     known = fixed or (from_cache(query, cache) if cache.is_writable else choose(settings, reporter))
-    if known and (outcome := _open_trees(settings, known, reporter)):
+    if known is None:
+        return _provision(query, fixed, reporter)
+    known = replace(known, plan=with_tools(settings, known.plan, reporter))
+    if not _lacks_extras(settings, known.plan) and (outcome := _open_trees(settings, known, reporter)):
         return outcome
-    return _provision(query, fixed, reporter)
+    # What built with nvcc alone must still build where the rest of CUDA_HOME cannot be had.
+    bare = replace(known, plan=replace(known.plan, extras=None))
+    if (settings.offline or not cache.is_writable) and (outcome := _open_trees(settings, bare, reporter)):
+        return outcome
+    try:
+        return _provision(query, fixed, reporter)
+    except (NetworkError, Unavailable):
+        if outcome := _open_trees(settings, bare, reporter):
+            return outcome
+        raise
+
+
+def with_fit_compiler(settings: Settings, outcome: Outcome, nvcc: Path | None, reporter: Reporter) -> Outcome:
+    """Adds our gcc unasked, where the host's cannot serve and the user has not chosen."""
+    from provisioner.emit.host_compiler import is_users_choice, why_unfit
+
+    flags = outcome.flags
+    is_open = settings.gcc is None and not is_users_choice() and flags.plan.platform.system.is_gnu
+    if not is_open or flags.plan.platform.name != host_name() or not (reason := why_unfit(flags, nvcc)):
+        return outcome
+    reporter.note(f"Using our gcc, because {reason} (--no-gcc keeps the host's)")
+    try:
+        return obtain(replace(settings, gcc=True), reporter, outcome.choice)
+    except (ProvisionError, OSError) as error:
+        reporter.warn(f"our gcc cannot be had, so the host's stays. {error}")
+        return outcome
 
 
 def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcome:
@@ -55,16 +86,16 @@ def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcom
         known = fixed or from_cache(query, cache)  # Whoever held the lock may have answered this request.
         choice = known or Resolver(query, catalog).resolve()
         _check_before_download(settings, choice.plan)
-        if not cache.prefix(choice.plan, settings.profile).exists():
+        if not cache.tree(choice.plan, settings.prefix_kind).exists():
             Query(replace(settings, platform=choice.plan.platform)).warn_if_unusable(choice.plan, reporter)
         if not known or not choice.plan.torch.sha256:
             choice = replace(choice, plan=archives.with_digests(choice.plan))
-        made = [
-            _make_tree(kind, tree, choice.plan, archives, writer, reporter)
-            for kind, tree in wanted_trees(settings, choice.plan).items()
-        ]
+        plan = _with_extras(settings, with_tools(settings, choice.plan, reporter), catalog, archives)
+        trees = wanted_trees(settings, plan)
+        made = [_make_tree(kind, tree, plan, archives, writer, reporter) for kind, tree in trees.items()]
         if choice != fixed and not catalog.indexes.failed:
             cache.remember(query.key, choice.plan)
+        choice = replace(choice, plan=plan)
     if outcome := _open_trees(settings, choice, reporter):
         return replace(outcome, was_cached=not any(made), downloaded_bytes=catalog.downloaded_bytes)
     raise ProvisionError(f"The prefix of {choice.plan} was removed as it was made.", "Run the command again.")
@@ -89,6 +120,38 @@ def choose(settings: Settings, reporter: Reporter, *, dry_run: bool = False, pin
     return replace(choice, plan=plan)
 
 
+def with_tools(settings: Settings, plan: Plan, reporter: Reporter, *, may_ask: bool = False) -> Plan:
+    """The plan, with what the settings want for compiling as far as that is known without the sources."""
+    wants_extras = settings.nvcc and not settings.locked
+    plan = tools.as_remembered(
+        plan, Cache(settings.cache_dir), with_extras=wants_extras, with_gcc=bool(settings.gcc)
+    )
+    if may_ask and _lacks_extras(settings, plan):
+        from provisioner.sources.connect import connect
+
+        with connect(settings, reporter, planning=True) as (catalog, archives):
+            return _with_extras(settings, plan, catalog, archives)
+    return plan
+
+
+def _lacks_extras(settings: Settings, plan: Plan) -> bool:
+    return settings.nvcc and bool(plan.compiler) and plan.extras is None and not settings.locked
+
+
+def _with_extras(settings: Settings, plan: Plan, catalog: Catalog, archives: Archives) -> Plan:
+    from provisioner.resolve.resolver import Resolver
+
+    if _lacks_extras(settings, plan):
+        plan, cache = (
+            archives.with_digests(Resolver(Query(settings), catalog).with_extras(plan)),
+            Cache(settings.cache_dir),
+        )
+        # Finding none with no network is no answer for good.
+        if cache.is_writable and not catalog.indexes.failed and (plan.extras or not settings.offline):
+            cache.remember(tools.extras_key(plan), replace(plan, gcc=()))
+    return plan
+
+
 def repair(tree: Path, settings: Settings, reporter: Reporter) -> None:
     """Make a damaged tree again from its own Plan, and put its files right where they are."""
     from provisioner.sources.connect import connect
@@ -97,6 +160,7 @@ def repair(tree: Path, settings: Settings, reporter: Reporter) -> None:
     cache, facts, lock = Cache(settings.cache_dir), read_facts(tree), read_lock(settings.lock_path)
     # If the tree's own facts are damaged too, its name still says which of the known Plans it is.
     for plan in (*([facts.plan] if facts else ()), *cache.remembered(), *(lock.plans if lock else ())):
+        plan = tools.as_remembered(plan, cache, with_gcc=True)
         for kind, path in cache.trees_of(plan).items():
             if path == tree:
                 with connect(settings, reporter) as (_, archives):
@@ -107,8 +171,12 @@ def repair(tree: Path, settings: Settings, reporter: Reporter) -> None:
 
 def wanted_trees(settings: Settings, plan: Plan) -> dict[str, Path]:
     """By kind, the prefix first."""
-    trees = Cache(settings.cache_dir).trees_of(plan)
-    return {kind: trees[kind] for kind in (settings.profile, *["nvcc"] * (settings.nvcc and plan.is_cuda))}
+    kinds = [settings.prefix_kind]
+    if settings.nvcc and plan.is_cuda:
+        kinds.append("nvcc" if plan.extras is None else "cuda")
+    if settings.gcc:
+        kinds.append("gcc")
+    return {kind: Cache(settings.cache_dir).tree(plan, kind) for kind in kinds}
 
 
 def _open_trees(settings: Settings, choice: Choice, reporter: Reporter) -> Outcome | None:
@@ -119,9 +187,21 @@ def _open_trees(settings: Settings, choice: Choice, reporter: Reporter) -> Outco
         return None
     if settings.nvcc and not choice.plan.is_cuda:
         reporter.warn("a cpu build has no nvcc.")
+    if "nvcc" in trees:
+        step = (
+            "Run `provision lock --no-locked`"
+            if settings.locked
+            else "Run once with a network and a writable cache"
+        )
+        reporter.warn(
+            f"this CUDA_HOME has the compiler, but not the libraries' headers and link names. {step} to get them."
+        )
     for tree in trees.values():
         cache.note_use(tree)
-    return Outcome(choice, build_flags(trees[settings.profile], facts[0], trees.get("nvcc")), facts)
+    cuda_home = trees.get("cuda") or trees.get("nvcc")
+    return Outcome(
+        choice, build_flags(trees[settings.prefix_kind], facts[0], cuda_home, trees.get("gcc")), facts
+    )
 
 
 def _make_tree(
@@ -135,15 +215,18 @@ def _make_tree(
 ) -> bool:
     """False if it was there by now."""
     from provisioner.assemble.fetcher import Fetcher
+    from provisioner.assemble.gcc import fill_gcc
     from provisioner.assemble.prefix import fill_prefix
     from provisioner.assemble.toolkit import fill_toolkit
 
     def fill(root: Path) -> None:
-        with Fetcher(archives, plan, root.parent, tree.parent, reporter) as fetcher:
-            if kind == "nvcc":
-                fill_toolkit(fetcher, plan, root)
+        with Fetcher(archives, plan, root.parent, writer.cache, reporter) as fetcher:
+            if kind == "gcc":
+                fill_gcc(fetcher, plan, root)
+            elif kind in ("nvcc", "cuda"):
+                fill_toolkit(fetcher, plan, kind, root)
             else:
-                fill_prefix(fetcher, plan, kind, root, reporter)
+                fill_prefix(fetcher, plan, Profile.parse(kind), root, reporter)
 
     return writer.ensure(tree, plan, fill, repair=repair)
 
@@ -153,6 +236,8 @@ def _check_before_download(settings: Settings, plan: Plan) -> None:
 
     if settings.platform is None:  # Naming the platform says that the prefix is for another machine.
         check_libc(plan)
+    if settings.gcc:
+        tools.with_gcc(plan)
     if settings.nvcc and plan.is_cuda and not plan.compiler:
         raise Unavailable(
             f"Neither the package index nor conda-forge has an nvcc for {plan.flavour} on {plan.platform}.",

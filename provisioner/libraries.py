@@ -27,9 +27,24 @@ COMPONENTS: dict[str, tuple[str, ...]] = {
     "cusparse": ("cusparse",),
     "cusparselt": ("cusparseLt",),
     "nccl": ("nccl",),
+    "npp": ("npp*",),
+    "nvjpeg": ("nvjpeg",),
     "nvjitlink": ("nvJitLink",),
     "nvshmem": ("nvshmem_*",),
     "nvtx": ("nvToolsExt", "nvtx3interop"),
+}
+
+# No release of torch needs these, so pip's torch and the prefix both lack them.
+NOT_TORCHS = ("npp", "nvjpeg")
+
+# What a lean prefix leaves out, by the group of `--with` that brings it.
+GROUPS = {
+    "distributed": ("nccl", "nvshmem"),
+    "fft": ("cufft",),
+    "gds": ("cufile",),
+    "linalg": ("cusolver",),
+    "random": ("curand",),
+    "sparse": ("cusparse", "cusparselt"),
 }
 
 # Opener, the stems that it opens with dlopen, and what depends on them.
@@ -94,6 +109,20 @@ def component_of_library(filename: str) -> str | None:
 
 def component_of_project(project: str) -> str:
     return re.sub(r"^nvidia-|-cu\d+$", "", project)
+
+
+def group_of(component: str | None) -> str | None:
+    return next((group for group, components in GROUPS.items() if component in components), None)
+
+
+def wheel_for(filename: str, cuda_major: int) -> str | None:
+    """The project on PyPI that has a library which does not come with torch."""
+    component = component_of_library(filename)
+    return (
+        f"nvidia-{component}{f'-cu{cuda_major}' if cuda_major < 13 else ''}"
+        if component in NOT_TORCHS
+        else None
+    )
 
 
 def opened_by(opener: str, filenames: list[str]) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import time
@@ -274,7 +273,6 @@ def test_on_a_full_disk_exec_names_the_path(prefixes, cache):
 
 def test_ctrl_c_while_the_command_is_imported_gives_no_traceback():
     Path("slow").mkdir()
-    Path("slow/click.py").write_text(
-        f"import os, time; os.kill(os.getpid(), {signal.SIGINT:d}); time.sleep(60)"
-    )
+    handle = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # A background job ignores it.
+    Path("slow/click.py").write_text(f"{handle}; signal.raise_signal(signal.SIGINT)")
     assert run("provision", "list", env={"PYTHONPATH": "slow"}, status=130).stderr == ""

@@ -66,12 +66,10 @@ def places(serve, upstream, monkeypatch):
     servers["closed"].fault = lambda exchange: exchange.answer(403)
     with socket.create_server(("127.0.0.1", 0)) as unused:
         dead = f"http://127.0.0.1:{unused.getsockname()[1]}/simple"
-    for name in ("PROVISION_INDEX_URL", "PIP_INDEX_URL", "UV_NO_CONFIG", "PIP_CONFIG_FILE", "UV_NATIVE_TLS"):
+    for name in ("PROVISION_INDEX_URL", "PIP_INDEX_URL", "UV_NO_CONFIG", "UV_NATIVE_TLS"):
         del os.environ[name]
     os.environ.update(LIBTORCH_CUDA_VERSION="cu128", PIP_RETRIES="0", UV_HTTP_RETRIES="0", PIP_NO_INPUT="1")
     os.environ.update(dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS"), str(Path.cwd().parent)))
-    if Path("/etc/pip.conf").exists():
-        os.environ["PIP_CONFIG_FILE"] = os.devnull
     script("keyring", KEYRING)
     with Tunnel() as tunnel:
         names = {name: server.index for name, server in servers.items()}
@@ -110,7 +108,7 @@ SETUPS = {
     "pytorch's index": pip("pytorchs", "{pytorchs}"),
     "pytorch's index as an extra": pip("pytorchs", extra_index_url="{pytorchs}"),
     "the best version of all": pip("public", extra_index_url="{private}"),
-    "one name on two indexes": pip("public", extra_index_url="{twin}"),
+    "one name on two indexes": pip("twin", extra_index_url="{twin}"),
     "an older private index": pip("private", "{private}"),
     "a dead extra": pip("public", extra_index_url="{dead}"),
     "a forbidden extra": pip("public", extra_index_url="{closed}"),
@@ -307,11 +305,12 @@ def test_uvs_torch_backend_is_the_flavours_default(upstream):
 
 @pytest.mark.parametrize("way", ["activated", "on the PATH"])
 def test_as_a_tool_we_read_the_active_environments_pip_conf(places, way, monkeypatch):
-    if "PIP_CONFIG_FILE" in os.environ:
-        pytest.skip("this machine's /etc/pip.conf cannot be set aside")
+    del os.environ["PIP_CONFIG_FILE"]
     for name, index in (("active", places.private.index), ("tool", places.public.index)):
         run(sys.executable, "-m", "venv", "--without-pip", name)
-        Path(name, "pip.conf").write_text(f"[global]\nindex-url = {index}")
+        Path(name, "pip.conf").write_text(
+            f"[global]\nindex-url = {index}\nextra-index-url = {index}\nfind-links = ."
+        )
     assert (
         places.private.index
         in run(sys.executable, "-m", "pip", "--python", "active", "config", "list").stdout

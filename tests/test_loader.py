@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from provisioner.elf.closure import Closure
 from provisioner.elf.loader import Process
 from provisioner.elf.reader import read_elf
-from provisioner.elf.stub import stub_library
+from provisioner.elf.writer import stub_library
 from provisioner.errors import IntegrityError
 from provisioner.resolve.host import host_platform
 from support.commands import dynamic_section, run

@@ -24,11 +24,11 @@ def test_settings_lock_and_cache_open_whole(stored, cache, upstream):
         summaries = [json_of("libtorch", "--profile", profile, *options) for profile in ("full", "build")]
         return {summary[key] for summary in summaries for key in ("prefix", "cuda_home")}
 
-    assert found() == trees  # By what the cache remembers.
+    assert found("--offline") == trees  # By what the cache remembers.
     shutil.copy(stored / "libtorch.lock", ".")
     assert found("--locked") == trees
     assert cli("cache", "verify").stdout.count(": ok") == len(trees)
     assert "-lnvJitLink" in cli("emit", "ldflags").stdout
-    cli("lock")
+    cli("lock", "--offline")
     assert Path("libtorch.lock").read_bytes() == (stored / "libtorch.lock").read_bytes()
     assert upstream.log == []

@@ -1,10 +1,11 @@
-"""Unpack a conda package into the shape of an ordinary CUDA toolkit."""
+"""Unpack a conda package."""
 
 from __future__ import annotations
 
 import os
-import re
+import posixpath
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from provisioner.errors import ProvisionError
@@ -12,7 +13,15 @@ from provisioner.model.plan import Artifact
 from provisioner.store.manifest import Contents, measure
 
 
-def unpack_conda(package: Path, artifact: Artifact, folder: Path) -> Contents:
+def unpack_conda(
+    package: Path,
+    artifact: Artifact,
+    places: Callable[[list[str]], dict[str, str]],
+    folder: Path,
+    *,
+    links: bool,
+) -> Contents:
+    """Leave out the `links` where files move: a CUDA package's only tie targets/ to the top."""
     from rattler.exceptions import ExtractError
     from rattler.package_streaming import extract
 
@@ -27,16 +36,21 @@ def unpack_conda(package: Path, artifact: Artifact, folder: Path) -> Contents:
             f"{artifact.filename} cannot be unpacked: {error}", "Check the free space, and run again."
         ) from error
     contents = Contents()
-    for source in sorted(raw.rglob("*")):
-        # The package's links only tie targets/ to the top, where we put its files.
-        path = re.sub(r"^targets/[^/]+/", "", source.relative_to(raw).as_posix())
-        path = re.sub(r"^info/licenses/", f"share/licenses/{artifact.name}/", path)
-        if source.is_file() and not source.is_symlink() and re.match(r"(bin|include|lib|nvvm|share)/", path):
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+    members = (each for each in sorted(raw.rglob("*")) if (links if each.is_symlink() else each.is_file()))
+    for path, member in places([each.relative_to(raw).as_posix() for each in members]).items():
+        source = raw / member
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        if not source.is_symlink():
             # A copy, so that the mode follows the umask.
             mode = 0o777 if source.stat().st_mode & 0o100 else 0o666
             os.close(os.open(folder / path, os.O_CREAT | os.O_WRONLY, mode))
             contents.files[path] = measure(shutil.copyfile(source, folder / path))
+            source.unlink()
+        elif not posixpath.normpath(posixpath.join(path, "..", text := os.readlink(source))).startswith(
+            ("/", "..")
+        ):
+            os.symlink(text, folder / path)
+            contents.links[path] = text
     shutil.rmtree(raw)
     named.unlink()
     return contents

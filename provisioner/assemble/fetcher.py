@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from provisioner.archive.conda import unpack_conda
+from provisioner.archive.folder import link_files
 from provisioner.archive.unpack import unpack
 from provisioner.archive.zip import Archive, check_every_member, use_archive
 from provisioner.assemble.disk_budget import BUDGET_BYTES, DiskBudget
-from provisioner.assemble.layouts import Layout
+from provisioner.assemble.layouts import GCC, Layout
 from provisioner.assemble.reuse import ReusableFiles
 from provisioner.model.plan import Artifact, Plan
 from provisioner.report import Reporter
 from provisioner.sources.archives import Archives
+from provisioner.sources.memo import Memo
+from provisioner.store.cache import Cache
 from provisioner.store.manifest import Contents
 from provisioner.store.writer import require_space
 from provisioner.transfer.files import NoRanges, wrong_digest
@@ -48,11 +51,16 @@ class Unpacked:
 
 class Fetcher:
     def __init__(
-        self, archives: Archives, plan: Plan, scratch: Path, published: Path, reporter: Reporter
+        self, archives: Archives, plan: Plan, scratch: Path, cache: Cache, reporter: Reporter
     ) -> None:
-        """Files that a tree in the folder `published` has are taken from there."""
+        """Files that a tree in the cache has are taken from there."""
         self._archives, self._workers, self._reporter = archives, archives.workers, reporter
-        self._plan, self._scratch, self._reusable = plan, scratch, ReusableFiles(published, scratch)
+        self._plan, self._scratch = plan, scratch
+        self._reusable: Memo[bool, ReusableFiles] = Memo(
+            lambda is_for_prefixes: ReusableFiles(
+                cache.prefixes if is_for_prefixes else cache.toolkits, scratch
+            )
+        )
         self._readers = ThreadPoolExecutor(32, "archive")
         # More than the cores, since a writer also waits for the disk and the GIL.
         self._writers = ThreadPoolExecutor(min((os.cpu_count() or 1) + 2, 8), "unpack")
@@ -72,7 +80,7 @@ class Fetcher:
         self._writers.shutdown()
         self._workers.resume()
 
-    def measure(self, artifacts: list[Artifact]) -> dict[Artifact, int]:
+    def measure(self, artifacts: list[Artifact], whole: Selection) -> dict[Artifact, int]:
         """The sizes of those that no other tree has. An HTML index gives none, so their servers are asked."""
 
         def size_of(artifact: Artifact) -> int:
@@ -83,7 +91,11 @@ class Fetcher:
                     return file.size()
             return artifact.size or 0
 
-        lacking = [artifact for artifact in artifacts if not self._reusable.has(artifact, EVERYTHING.wanted)]
+        lacking = [
+            each
+            for each in artifacts
+            if not each.is_folder and not self._reusable(True).has(each, whole.wanted)
+        ]
         self._sizes = dict(zip(lacking, self._workers.map(size_of, lacking), strict=True))
         return self._sizes
 
@@ -107,7 +119,7 @@ class Fetcher:
     def _fetch(self, artifact: Artifact, layout: Layout, selection: Selection) -> Unpacked:
         folder = self._scratch / f"unpacked-{next(self._numbers)}"
         folder.mkdir()
-        if contents := self._reusable.give(artifact, selection.wanted, folder):
+        if contents := self._reusable(layout.is_for_prefixes).give(artifact, selection.wanted, folder):
             self._reporter.detail(f"Took the files of {artifact.filename} from the cache")
             return Unpacked(artifact, folder, contents)
         size = 0 if selection.is_small else self._sizes.get(artifact, 0)
@@ -118,6 +130,12 @@ class Fetcher:
     def _from_archive(
         self, artifact: Artifact, layout: Layout, selection: Selection, folder: Path
     ) -> Contents:
+        def places_of(members: Collection[str]) -> dict[str, str]:
+            return layout.places(members, artifact.name)
+
+        if artifact.is_folder:
+            source = self._archives.folder(artifact)
+            return link_files(source, places_of(source.files), selection.wanted, folder)
         file = self._archives.open(artifact, self._plan)
 
         def write_out(archive: Archive) -> Contents:
@@ -128,21 +146,21 @@ class Fetcher:
             if artifact.record_sha256 not in (None, archive.record_sha256):
                 subject = f"The RECORD of {artifact.filename}"
                 raise wrong_digest(subject, artifact.record_sha256 or "", archive.record_sha256 or "(none)")
-            places = layout(archive, artifact.name)
+            places = {path: archive.members[name] for path, name in places_of(archive.members).items()}
             return unpack(
                 archive, places, selection.wanted, folder, self._writers, self._workers.check_running
             )
 
         if artifact.origin == "conda":
             file.complete(artifact.sha256, check_every_member)
-            contents = unpack_conda(file.path, artifact, folder)
+            contents = unpack_conda(file.path, artifact, places_of, folder, links=layout is GCC)
         else:
             in_part = selection.is_small and artifact.is_wheel and artifact.sha256 is not None
             contents = use_archive(file, artifact.sha256, write_out, in_part=in_part)
         contents.sha256 = artifact.sha256 or file.sha256
-        if selection is EVERYTHING:
+        if not selection.is_small:
             # An archive that is deleted this soon is seldom written to the disk at all.
-            self._reusable.offer(artifact, contents, folder)
+            self._reusable(layout.is_for_prefixes).offer(artifact, contents, folder)
             self._archives.discard(file)
         return contents
 

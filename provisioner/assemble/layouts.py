@@ -3,72 +3,76 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from provisioner import libraries
-from provisioner.archive.zip import Archive, Member
 from provisioner.sources.builds import is_torch_wheel, zip_top
-
-Layout = Callable[[Archive, str], dict[str, Member]]
 
 _LICENCE = re.compile(r"(?i)(licen[cs]e|notice|copying|eula)[^/]*")
 # The first two belong to one Python; the others are leftovers of upstream's tests.
 _UNWANTED = re.compile(r"torch_python|nnapi_backend|\w+_test|backend_with_compiler|aoti_custom_ops")
+_NOT_FOR_COMPILING = re.compile(
+    r"(etc|man|include|share/(info|man)|lib/(cmake|pkgconfig))/|bin/\w*zstd|lib/gcc/[^/]+/[^/]+/plugin/"
+    r"|[^/]+/sysroot/(etc|sbin|usr/(s?bin|libexec|share|lib64/(locale|gconv)))/"
+)
+_CONDA_LICENCES = "info/licenses/"
 
 
-def libtorch_layout(archive: Archive, name: str) -> dict[str, Member]:
-    top = "torch/" if is_torch_wheel(archive) else zip_top(archive)
-    if top is None:
-        raise archive.damaged("it holds no libtorch")
+class Layout(NamedTuple):
+    # From a member's name, the project's, and the folder in which the archive has libtorch.
+    place: Callable[[str, str, str], str | None]
+    # Whether the trees that it is used in, and that can therefore share its files, are prefixes.
+    is_for_prefixes: bool
 
-    def place(member: str) -> str | None:
-        if member.startswith(("torch.libs/", "torch/.dylibs/")):
-            return _library(member.rpartition("/")[2])
-        if not member.startswith(top):
-            return None
-        inner = member.removeprefix(top)
-        if inner.startswith(("include/", "share/cmake/")) or inner in ("build-hash", "build-version"):
-            return inner
-        if inner.startswith("lib/") and not _UNWANTED.fullmatch(libraries.stem(inner[4:])):
-            return _library(inner[4:])
-        return f"share/licenses/{name}/{inner}" if _LICENCE.fullmatch(inner) else None
-
-    return _places(archive, name, place)
-
-
-def nvidia_layout(archive: Archive, name: str) -> dict[str, Member]:
-    def place(member: str) -> str | None:
-        found = re.fullmatch(r"(?:nvidia/)?[^/]+/(lib|include)/(.+)", member)
-        if not found or member.endswith(".py"):
-            return None
-        return _library(found[2]) if found[1] == "lib" else f"include/{found[2]}"
-
-    return _places(archive, name, place)
+    def places(self, members: Collection[str], project: str) -> dict[str, str]:
+        """The member for each path in the tree."""
+        top = "torch/" if is_torch_wheel(members) else zip_top(members) or ""
+        places: dict[str, str] = {}
+        for member in members:
+            folder, _, inner = member.partition("/")
+            is_metadata = folder.endswith(".dist-info")
+            path = None if is_metadata else self.place(member, project, top)
+            is_licence = _LICENCE.fullmatch(inner) or (is_metadata and inner.startswith("licenses/"))
+            if (is_licence and (is_metadata or folder == "cusparselt")) or member.startswith(_CONDA_LICENCES):
+                path = f"share/licenses/{project}/{inner.removeprefix('licenses/')}"
+            if path:
+                places.setdefault(path, member)
+        return places
 
 
-def toolkit_layout(archive: Archive, name: str) -> dict[str, Member]:
-    def place(member: str) -> str | None:
-        found = re.fullmatch(r"nvidia/[^/]+/((?:bin|include|lib|nvvm)/.+)", member)
-        return found[1] if found and not member.endswith(".py") else None
+def _in_libtorch(member: str, project: str, top: str) -> str | None:
+    if member.startswith(("torch.libs/", "torch/.dylibs/")):
+        return _library(member.rpartition("/")[2])
+    if not member.startswith(top):
+        return None
+    inner = member.removeprefix(top)
+    if inner.startswith(("include/", "share/cmake/")) or inner in ("build-hash", "build-version"):
+        return inner
+    if inner.startswith("lib/") and not _UNWANTED.fullmatch(libraries.stem(inner[4:])):
+        return _library(inner[4:])
+    return f"share/licenses/{project}/{inner}" if _LICENCE.fullmatch(inner) else None
 
-    return _places(archive, name, place)
+
+def _in_nvidia_wheel(member: str, project: str, top: str) -> str | None:
+    found = re.fullmatch(r"(?:nvidia/)?[^/]+/(lib|include)/(.+)", member)
+    if not found or member.endswith((".py", ".pyc")):
+        return None
+    return _library(found[2]) if found[1] == "lib" else f"include/{found[2]}"
+
+
+def _in_toolkit(member: str, project: str, top: str) -> str | None:
+    found = re.fullmatch(r"(?:nvidia/[^/]+/|targets/[^/]+/)?((?:bin|include|lib|nvvm|share)/.+)", member)
+    return found[1] if found and not member.endswith((".py", ".pyc")) else None
+
+
+def _in_gcc(member: str, project: str, top: str) -> str | None:
+    return None if member.startswith("info/") or _NOT_FOR_COMPILING.match(member) else member
 
 
 def _library(filename: str) -> str | None:
     return f"lib/{filename}" if libraries.is_shared(filename) else None
 
 
-def _places(archive: Archive, name: str, place: Callable[[str], str | None]) -> dict[str, Member]:
-    places: dict[str, Member] = {}
-    for member in archive.members.values():
-        folder, _, inner = member.name.partition("/")
-        if folder.endswith(".dist-info"):
-            is_licence = inner.startswith("licenses/") or _LICENCE.fullmatch(inner)
-            path = f"share/licenses/{name}/{inner.removeprefix('licenses/')}" if is_licence else None
-        else:
-            path = place(member.name)
-            if path is None and folder == "cusparselt" and _LICENCE.fullmatch(inner):
-                path = f"share/licenses/{name}/{inner}"
-        if path:
-            places.setdefault(path, member)
-    return places
+LIBTORCH, NVIDIA = Layout(_in_libtorch, True), Layout(_in_nvidia_wheel, True)
+TOOLKIT, GCC = Layout(_in_toolkit, False), Layout(_in_gcc, False)

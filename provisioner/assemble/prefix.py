@@ -8,12 +8,12 @@ from pathlib import Path
 from provisioner import libraries
 from provisioner.assemble import traits
 from provisioner.assemble.fetcher import EVERYTHING, Fetcher, Selection, Unpacked, collect
-from provisioner.assemble.layouts import libtorch_layout, nvidia_layout
+from provisioner.assemble.layouts import LIBTORCH, NVIDIA
+from provisioner.assemble.lean import Lean
 from provisioner.assemble.tree import StagedTree
-from provisioner.assemble.walk import Walk, unavailable_pins
-from provisioner.elf.stub import stub_library
+from provisioner.assemble.walk import Walk, not_self_contained, unavailable_pins
 from provisioner.errors import IntegrityError
-from provisioner.model.plan import Artifact, Plan
+from provisioner.model.plan import Artifact, Plan, Profile
 from provisioner.model.versions import Identity, dotted, full_version, release_numbers
 from provisioner.report import Reporter
 from provisioner.store.facts import Facts
@@ -35,14 +35,21 @@ _CPU_BUILD = _headers_and("c10")
 _CUT = _headers_and("c10", "torch_cpu")
 
 
-def fill_prefix(fetcher: Fetcher, plan: Plan, profile: str, root: Path, reporter: Reporter) -> None:
-    _PrefixMaker(plan, StagedTree(root), fetcher, reporter).make(profile)
+def fill_prefix(fetcher: Fetcher, plan: Plan, profile: Profile, root: Path, reporter: Reporter) -> None:
+    _PrefixMaker(plan, profile, StagedTree(root), fetcher, reporter).make(profile.name)
 
 
 class _PrefixMaker:
-    def __init__(self, plan: Plan, tree: StagedTree, fetcher: Fetcher, reporter: Reporter) -> None:
+    def __init__(
+        self, plan: Plan, profile: Profile, tree: StagedTree, fetcher: Fetcher, reporter: Reporter
+    ) -> None:
         self._warn, self._plan, self._tree, self._fetcher = reporter.warn, plan, tree, fetcher
-        self._walk = Walk(plan, tree, self._fetch_libraries)
+        self._lean = (
+            Lean(profile.groups, tree, plan.platform) if profile.name == "lean" and plan.is_cuda else None
+        )
+        self._whole = Selection(self._lean.wants, is_small=False) if self._lean else EVERYTHING
+        self._walk = Walk(plan, tree, self._fetch_libraries, self._lean)
+        self._replaced: dict[str, str] = {}
 
     def make(self, profile: str) -> None:
         plan, tree = self._plan, self._tree
@@ -71,17 +78,18 @@ class _PrefixMaker:
                 traits.cxx_standard(tree.root, plan),
                 self._describe_libraries(),
                 self._site_folders(),
+                self._replaced,
             )
         )
 
     def _gather_everything(self) -> None:
         plan = self._plan
         likely = self._likely_wheels()
-        sizes = self._fetcher.measure([] if plan.cut_from else [plan.torch, *likely])
+        sizes = self._fetcher.measure([] if plan.cut_from else [plan.torch, *likely], self._whole)
         self._fetcher.require_space_for(sizes)
-        torch = self._fetch(plan.torch, _CUT if plan.cut_from else EVERYTHING)
+        torch = self._fetch(plan.torch, _CUT if plan.cut_from else self._whole)
         for wheel in sorted(plan.wheels if likely else (), key=lambda wheel: -sizes.get(wheel, 0)):
-            self._fetch(wheel, EVERYTHING if wheel in likely else _HEADERS)
+            self._fetch(wheel, self._whole if wheel in likely else _HEADERS)
         self._walk.add(torch.result())
         self._require("lib/libtorch_cpu.so")
         self._walk.run()
@@ -89,6 +97,8 @@ class _PrefixMaker:
             self._add_headers_of(
                 [wheel for wheel in plan.wheels if wheel.filename not in self._tree.manifest]
             )
+        if self._lean:
+            self._replaced = self._lean.write_replacements(self._walk.replaceable())
 
     def _likely_wheels(self) -> list[Artifact]:
         """Worth starting while torch is still arriving. The walk decides whether they are kept."""
@@ -96,6 +106,8 @@ class _PrefixMaker:
         if not plan.is_cuda or not plan.torch.is_wheel or (plan.torch.size or 0) < _WORTH_OVERLAP_BYTES:
             return []
         linked = libraries.COMPONENTS.keys() - {"nvtx"}
+        if lean := self._lean:  # As a rule, only libraries of the groups need nvJitLink.
+            linked = {each for each in linked if not lean.leaves_out(each) and each != "nvjitlink"}
         if any(libraries.component_of_project(pin.partition("=")[0]) in linked for pin in plan.unavailable):
             raise unavailable_pins(plan, f"torch {plan} needs its NVIDIA libraries")
         return [
@@ -106,9 +118,9 @@ class _PrefixMaker:
 
     def _add_headers_of(self, wheels: list[Artifact]) -> None:
         # A download that was started in vain still has the headers.
-        started = {wheel for wheel in wheels if self._fetcher.has_started(wheel, EVERYTHING)}
+        started = {wheel for wheel in wheels if self._fetcher.has_started(wheel, self._whole)}
         for unpacked in collect(
-            self._fetch(wheel, EVERYTHING if wheel in started else _HEADERS) for wheel in wheels
+            self._fetch(wheel, self._whole if wheel in started else _HEADERS) for wheel in wheels
         ):
             for path in unpacked.contents.paths:
                 if not _HEADERS.wanted(path):
@@ -141,12 +153,12 @@ class _PrefixMaker:
             self._warn("this zip may need libomp.dylib, which it lacks. The wheel (--source index) has it.")
 
     def _fetch(self, artifact: Artifact, selection: Selection) -> Future[Unpacked]:
-        layout = libtorch_layout if artifact == self._plan.torch else nvidia_layout
+        layout = LIBTORCH if artifact == self._plan.torch else NVIDIA
         return self._fetcher.start(artifact, layout, selection)
 
     def _fetch_libraries(self, artifact: Artifact, names: list[str]) -> Future[Unpacked]:
         if not self._plan.cut_from:
-            return self._fetch(artifact, EVERYTHING)
+            return self._fetch(artifact, self._whole)
         # A cut never touches a GPU, so it can do without what its libraries would open with dlopen.
         paths = {f"lib/{name}" for name in names}
         return self._fetch(
@@ -154,6 +166,8 @@ class _PrefixMaker:
         )
 
     def _require(self, path: str) -> None:
+        if path not in self._tree and self._plan.torch.is_folder:
+            raise not_self_contained(f"It has no {path}")
         if path not in self._tree:
             raise IntegrityError(
                 f"{self._plan.torch.filename} has no {path}, so it is not libtorch for {self._plan.platform}.",
@@ -191,6 +205,10 @@ class _PrefixMaker:
             # What links against a library with a hashed name asks the loader for its SONAME.
             if elf.soname and libraries.is_shared(elf.soname):
                 tree.link(f"lib/{elf.soname}", name)
+            if (
+                libraries.stem(name) == "gomp"
+            ):  # So that -lgomp gives torch's OpenMP runtime, and no second one.
+                tree.link("lib/libgomp.so", name)
             if libraries.stem(name) == "nvrtc-builtins" and plan.is_cuda:
                 tree.link(f"lib/libnvrtc-builtins.so.{dotted(plan.flavour.version)}", name)
         if profile == "build":
@@ -198,17 +216,19 @@ class _PrefixMaker:
                 tree.remove("lib/libc10.so")
             for name in self._linkable_names():
                 if f"lib/{name}" not in tree:
-                    tree.write(f"lib/{name}", stub_library(name, plan.platform))
+                    tree.add_stub(f"lib/{name}", name, plan.platform)
         elif plan.cut_from:
             tree.link("lib/libtorch.so", "libtorch_cpu.so")  # The real one needs libtorch_cuda.so.
         folder = "lib" if profile == "build" else "lib/stubs"
-        tree.write(f"{folder}/libtorch_python.so", stub_library("libtorch_python.so", plan.platform))
+        tree.add_stub(f"{folder}/libtorch_python.so", "libtorch_python.so", plan.platform)
         if plan.is_cuda:
-            tree.add_driver_stub(plan.platform)
+            tree.add_driver_stubs(plan.platform)
         tree.add_link_names()
 
     def _linkable_names(self) -> list[str]:
         offered = {path for contents in self._tree.manifest.values() for path in contents.offered}
+        if self._plan.torch.is_folder:  # Its libraries may lie elsewhere.
+            offered |= {f"lib/lib{name}.so" for name in libraries.TORCH}
         names = sorted({libraries.unhashed(path[4:]) for path in offered if path.startswith("lib/lib")})
         if not self._plan.is_cuda:
             return [name for name in names if libraries.stem(name) in ("c10", "torch", "torch_cpu")]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from provisioner.archive.folder import link_or_copy
 from provisioner.archive.unpack import make_folders
 from provisioner.model.plan import Artifact, short_hash
 from provisioner.sources.memo import Memo
@@ -96,10 +97,7 @@ def _link_checked(roots: list[Path], contents: Contents, folder: Path) -> bool:
 
 def _link(source: str, destination: str) -> bool:
     try:
-        try:
-            os.link(source, destination)
-        except OSError:  # Another user's file, or a file system without hard links.
-            shutil.copy(source, destination)
+        link_or_copy(source, destination)
     except (FileNotFoundError, PermissionError, IsADirectoryError):
         return False
     return True

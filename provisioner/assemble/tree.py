@@ -10,7 +10,8 @@ from typing import Any
 from provisioner import libraries
 from provisioner.archive.unpack import make_folders
 from provisioner.assemble.fetcher import Unpacked
-from provisioner.elf.stub import stub_library
+from provisioner.assemble.interfaces import declared_functions
+from provisioner.elf.writer import stub_library
 from provisioner.model.platform import Platform
 from provisioner.store.facts import FACTS, Facts
 from provisioner.store.manifest import OWN, Contents, Manifest, measure, write_manifest
@@ -79,8 +80,14 @@ class StagedTree:
             if name.startswith("lib") and libraries.component_of_library(name):
                 self.link(f"lib/lib{libraries.stem(name)}.so", name)
 
-    def add_driver_stub(self, platform: Platform) -> None:
-        self.write("lib/stubs/libcuda.so", stub_library("libcuda.so.1", platform))
+    def add_stub(self, path: str, soname: str, platform: Platform) -> None:
+        """It has the functions that the tree's headers declare, so that --as-needed keeps it where it is used."""
+        self.write(path, stub_library(soname, platform, declared_functions(soname, self.root / "include")))
+
+    def add_driver_stubs(self, platform: Platform) -> None:
+        self.add_stub("lib/stubs/libcuda.so", "libcuda.so.1", platform)
+        if "include/nvml.h" in self:
+            self.add_stub("lib/stubs/libnvidia-ml.so", "libnvidia-ml.so.1", platform)
 
     def sizes(self, folders: Iterable[str]) -> dict[str, int]:
         paths = (path for path in self._owners if path.startswith(tuple(folders)))

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from provisioner import libraries, limits
 from provisioner.assemble.fetcher import Unpacked, collect
+from provisioner.assemble.lean import Lean
 from provisioner.assemble.tree import StagedTree
 from provisioner.elf.closure import Closure
 from provisioner.errors import ProvisionError, Unavailable
@@ -17,9 +18,9 @@ Fetch = Callable[[Artifact, list[str]], Future[Unpacked]]
 
 
 class Walk:
-    def __init__(self, plan: Plan, tree: StagedTree, fetch: Fetch) -> None:
+    def __init__(self, plan: Plan, tree: StagedTree, fetch: Fetch, lean: Lean | None) -> None:
         """`fetch` starts on an archive for the sake of the libraries named."""
-        self._plan, self._tree, self._fetch = plan, tree, fetch
+        self._plan, self._tree, self._fetch, self._lean = plan, tree, fetch, lean
         self.closure = Closure(tree.root / "lib", plan.platform)
         self._wheels = {libraries.component_of_project(wheel.name): wheel for wheel in plan.wheels}
         self._tried: set[tuple[Artifact, str]] = set()
@@ -33,6 +34,9 @@ class Walk:
         parts = {} if self._plan.cut_from else self.closure.missing_parts()
         for number in range(1, limits.PASSES + 2):
             needs = self.closure.missing() | (parts if number == 1 else {})
+            needs = {
+                name: needs[name] for name in needs.keys() - self.replaceable().keys()
+            } | self._opened_by_cufft()
             names_by_wheel = self._wheels_for(needs)
             if not names_by_wheel:
                 return
@@ -50,6 +54,18 @@ class Walk:
             f"Libraries are still missing after the limit of {limits.PASSES} passes: {', '.join(needs)}.",
             "Check that the index serves NVIDIA's own wheels.",
         )
+
+    def replaceable(self) -> Needs:
+        lean, needs = self._lean, self.closure.missing()
+        return {name: needers for name, needers in needs.items() if lean and lean.can_replace(name, needers)}
+
+    def _opened_by_cufft(self) -> Needs:
+        """cuSPARSE's link to nvJitLink brings it into a full prefix, but cuFFT opens it too."""
+        stems = {libraries.stem(name): name for name in self.closure.libraries}
+        is_lacking = (
+            self._lean and "cufft" in stems and "nvJitLink" not in stems and "nvjitlink" in self._wheels
+        )
+        return {"libnvJitLink.so": [stems["cufft"]]} if is_lacking else {}
 
     def _drop_python_libraries(self) -> None:
         for name in self.closure.missing().get("libtorch_python.so", ()):
@@ -98,6 +114,8 @@ class Walk:
             return Unavailable(f"{problem}, which the pinned {wheel} does not have.", _TRY_ANOTHER)
         if component and plan.unavailable:
             return unavailable_pins(plan, problem)
+        if plan.torch.is_folder:
+            return not_self_contained(problem)
         if component and not plan.wheels and not plan.torch.is_wheel:
             return Unavailable(
                 f"{problem}. A zip takes its NVIDIA versions from the torch wheel of the same build, "
@@ -107,6 +125,14 @@ class Walk:
         return Unavailable(
             f"{problem}, which is not in the archive or in any wheel that it pins.", _TRY_ANOTHER
         )
+
+
+def not_self_contained(problem: str) -> Unavailable:
+    return Unavailable(
+        f"This torch keeps libraries outside its own folder, as conda's and NGC's do, so no prefix that runs "
+        f"can be made from it. {problem}.",
+        "To compile against it, pass --profile build. To run programs, name a version in its place.",
+    )
 
 
 def unavailable_pins(plan: Plan, problem: str) -> Unavailable:

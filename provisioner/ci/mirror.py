@@ -12,6 +12,7 @@ from provisioner.errors import IntegrityError, ProvisionError
 from provisioner.lock.file import Lock
 from provisioner.model.plan import Artifact
 from provisioner.report import Reporter
+from provisioner.resolve import tools
 from provisioner.settings.model import Settings
 from provisioner.sources.connect import connect
 from provisioner.store.cache import replace_text
@@ -28,7 +29,10 @@ def write_mirror(lock: Lock, folder: Path, settings: Settings, reporter: Reporte
     if _MARK not in lines:
         raise ProvisionError(f"{page} is not one of ours, and would be replaced.", "Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    files = {artifact: plan for plan in lock.plans for artifact in plan.artifacts}
+    plans = (
+        tools.with_gcc(plan) if settings.gcc and plan.platform.system.is_gnu else plan for plan in lock.plans
+    )
+    files = {artifact: plan for plan in plans for artifact in plan.artifacts}
     lacking = [artifact for artifact in files if not _is_there(folder / artifact.filename, artifact)]
     require_space(folder, sum(artifact.size or 0 for artifact in lacking), "The mirror")
     if lacking:

@@ -31,7 +31,7 @@ class Entry:
 
 def entries(given: Mapping[str, Any]) -> Iterator[Entry]:
     for settings in combinations(given):
-        lock = project_lock(settings)
+        lock = None if settings.unpacked else project_lock(settings)
         plans = _locked_plans(settings, lock) if lock else []
         for plan in plans:
             yield Entry(replace(settings, platform=plan.platform), Choice(plan, LOCK_NAME))
@@ -68,5 +68,6 @@ def cache_key(given: Mapping[str, Any], reporter: Reporter) -> str:
         plan = (entry.choice or flow.choose(entry.settings, reporter, pinned=True)).plan
         if not entry.choice:
             Query(entry.settings).warn_if_auto_gave_cpu(plan, reporter)
+        plan = flow.with_tools(entry.settings, plan, reporter, may_ask=not entry.choice)
         names.update(tree.name for tree in flow.wanted_trees(entry.settings, plan).values())
     return f"provision-v1-{short_hash(sorted(names))}"

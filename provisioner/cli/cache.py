@@ -13,6 +13,7 @@ from provisioner.cli.terminal import output, output_json, show, table, terminal
 from provisioner.cli.upkeep import list_command, prune_command, verify_command
 from provisioner.errors import ProvisionError, explaining_os_errors
 from provisioner.lock.file import required_lock
+from provisioner.model.plan import PROFILES
 from provisioner.report import human_size
 from provisioner.resolve.query import Query
 from provisioner.settings import values
@@ -63,7 +64,7 @@ def warm_command(versions: tuple[str, ...], as_json: bool, **given: Any) -> None
         entries = list(warm.entries({**given, "torch": (*versions, *given["torch"])}))
         # A full CUDA prefix can give the others most of their files, so those come first.
         for entry in sorted(
-            entries, key=lambda entry: (entry.settings.profile != "full", not entry.may_be_cuda)
+            entries, key=lambda entry: (PROFILES.index(entry.settings.profile), not entry.may_be_cuda)
         ):
             settings = entry.settings
             asked = f"torch {entry.choice.plan}" if entry.choice else str(Query(settings))
@@ -104,7 +105,7 @@ def key_command(versions: tuple[str, ...], **given: Any) -> None:
 
 @cache_command.command("mirror")
 @click.argument("folder", metavar="DIR", type=click.Path())
-@settings_options(("archive", *SOURCES, "locked"))
+@settings_options(("gcc", "archive", *SOURCES, "locked"))
 def mirror_command(folder: str, **given: Any) -> None:
     """Write the locked archives to a folder, for --find-links or a web server.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import click
@@ -14,9 +14,11 @@ from provisioner.cli.options import SELECTION, settings_options, upgrade_option,
 from provisioner.cli.terminal import output, output_json, terminal
 from provisioner.emit import formats, pkgconfig
 from provisioner.emit.flags import BuildFlags, refuse_to_link_stubs
+from provisioner.errors import Unavailable
 from provisioner.report import Reporter
 from provisioner.settings.installers import VARIABLES
 from provisioner.settings.model import OPTIONS, Layer, Settings, load_settings, settings_files
+from provisioner.settings.unpacked import UnpackedTorch, installed_torch
 from provisioner.store.cache import Cache, in_use
 from provisioner.urls import shown
 
@@ -55,7 +57,7 @@ def emit_command(format_name: str, version: str | None, shell: str, **given: Any
     if format_name == "auditwheel" and settings.comes_from("profile", Layer.DEFAULT):
         settings = load_settings({**with_version(given, version), "profile": "build"})  # Names are enough.
     with terminal() as reporter:
-        outcome = _provision(settings, reporter)
+        outcome = _provision(settings, reporter, to_compile=format_name in ("env", "cmake"))
         flags = outcome.flags
         if format_name in _TEXT_FORMATS:
             output(_TEXT_FORMATS[format_name](flags))
@@ -90,8 +92,8 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
 
     settings = load_settings(given)
     with terminal() as reporter, ExitStack() as locks:
-        flags = _provision(settings, reporter).flags
-        for tree in filter(None, (flags.prefix, flags.cuda_home)):
+        flags = _provision(settings, reporter, to_compile=True).flags
+        for tree in filter(None, (flags.prefix, flags.cuda_home, flags.gcc_home)):
             os.set_inheritable(locks.enter_context(in_use(tree)), True)
         environment = applied(_variables(settings, flags, reporter, printed=False))
         reporter.close()
@@ -110,20 +112,33 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
             )  # As in sh.
 
 
-def _provision(settings: Settings, reporter: Reporter) -> flow.Outcome:
+def _provision(settings: Settings, reporter: Reporter, *, to_compile: bool) -> flow.Outcome:
     outcome = flow.obtain(settings, reporter)
     if not outcome.was_cached:
         from provisioner.cli.summary import outcome_lines
 
         reporter.note("\n".join(outcome_lines(outcome)))
+    if to_compile and (home := outcome.flags.cuda_home):
+        return flow.with_fit_compiler(settings, outcome, home / "bin/nvcc", reporter)
     return outcome
 
 
 def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, printed: bool) -> dict[str, str]:
-    from provisioner.emit.environment import as_variables, build_variables
+    from provisioner.emit.environment import as_variables, build_variables, rpath_variables
     from provisioner.emit.hooks import hook_tree
 
     passed_on = as_variables(settings)
+    torch = settings.unpacked
+    if torch:  # So that a build in another environment takes the same one.
+        passed_on |= {
+            OPTIONS["torch"].variable: flags.plan.version,
+            OPTIONS["archive"].variable: torch.path.as_uri(),
+        }
+    if flags.cuda_home:
+        torch = torch or (None if flags.can_run else _installed_as(flags))
+        passed_on |= rpath_variables(
+            flags, torch.path.parent if torch and torch.is_package and not flags.can_run else None
+        )
     if printed:  # Output never holds a credential.
         passed_on = {
             name: value
@@ -131,6 +146,13 @@ def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, pri
             if all(not word.startswith("http") or shown(word) == word for word in value.split())
         }
     return passed_on | build_variables(flags, hook_tree(flags, Cache(settings.cache_dir), reporter))
+
+
+def _installed_as(flags: BuildFlags) -> UnpackedTorch | None:
+    with suppress(Unavailable):
+        if (torch := installed_torch()).identity.flavour == flags.plan.flavour:
+            return torch
+    return None
 
 
 def _as_json(outcome: flow.Outcome, flags: BuildFlags) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import click
 from provisioner.cli.options import SOURCES, json_option, settings_options, with_version
 from provisioner.cli.terminal import output_json, show, table, terminal
 from provisioner.model.flavour import Flavour
-from provisioner.model.plan import PROFILES
+from provisioner.model.plan import TOOL_KINDS, Profile
 from provisioner.model.versions import newest_first
 from provisioner.resolve.query import Query
 from provisioner.settings import values
@@ -46,7 +46,8 @@ def list_command(version: str | None, as_json: bool, **given: Any) -> None:
     for plan in cache.plans():
         if plan.platform == query.platform and values.allows(specifier, plan.version):
             offered.setdefault(plan.version, {}).setdefault(plan.flavour, "the cache")
-            profiles = {profile for profile in PROFILES if cache.whole(cache.prefix(plan, profile), plan)}
+            kinds = (kind for kind, tree in cache.trees_of(plan).items() if cache.whole(tree, plan))
+            profiles = {Profile.parse(kind).name for kind in kinds if kind not in TOOL_KINDS}
             cached.setdefault((plan.version, plan.flavour), set()).update(profiles)
     builds: list[dict[str, Any]] = [
         {

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from provisioner.errors import UsageError
+from provisioner.libraries import GROUPS
 from provisioner.model.plan import PROFILES
 from provisioner.model.platform import PLATFORMS
 from provisioner.settings import values
@@ -17,10 +18,22 @@ from provisioner.settings.model import OPTIONS, RUNTIMES, SOURCE_KINDS
 F = TypeVar("F", bound=Callable[..., Any])
 
 SOURCES = ("source", "index_url", "find_links", "pytorch_url", "conda_url", "cache_dir", "offline", "timeout")
-SELECTION = ("torch", "flavour", "profile", "nvcc", "platform", "archive", *SOURCES, "locked")
+SELECTION = (
+    "torch",
+    "flavour",
+    "profile",
+    "groups",
+    "nvcc",
+    "gcc",
+    "platform",
+    "archive",
+    *SOURCES,
+    "locked",
+)
 _COMPLETIONS = {
     "flavour": values.FLAVOUR_NAMES,
     "profile": PROFILES,
+    "groups": tuple(GROUPS),
     "platform": tuple(PLATFORMS),
     "source": SOURCE_KINDS,
     "runtime": RUNTIMES,
@@ -90,7 +103,7 @@ def _option(name: str, repeated: bool) -> Callable[[F], F]:
         name,
         metavar=option.metavar,
         help=text,
-        multiple=repeated or name == "find_links",
+        multiple=repeated or name in ("find_links", "groups"),
         type=click.Path(readable=False) if "PATH" in option.metavar else None,
         shell_complete=None if "PATH" in option.metavar else complete,
     )

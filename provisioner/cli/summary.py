@@ -8,9 +8,10 @@ from typing import Any
 
 from provisioner.cli.terminal import table
 from provisioner.flow import Outcome
-from provisioner.libraries import component_of_project
+from provisioner.libraries import component_of_project, group_of
 from provisioner.model.plan import Artifact, Plan
 from provisioner.report import human_size
+from provisioner.resolve import tools
 from provisioner.resolve.query import Choice
 from provisioner.settings.model import Settings
 from provisioner.store.cache import Cache
@@ -20,6 +21,8 @@ class _Use(Enum):
     WHOLE = "whole"
     IF_NEEDED = "whole, if a library needs it"
     FOR_NVCC = "whole, for nvcc"
+    FOR_GCC = "whole, for gcc"
+    LOCAL = "from this machine"
     IN_PART = "in part"
     HEADERS = "in part, for its headers"
     PART_IF_NEEDED = "in part, if a library needs it"
@@ -39,6 +42,10 @@ def outcome_lines(outcome: Outcome) -> list[str]:
         lines.append(f"  headers   {', '.join(headers)}")
     if outcome.flags.cuda_home:
         lines.append(f"  nvcc      {outcome.flags.cuda_home}")
+    if outcome.flags.gcc_home:
+        lines.append(f"  gcc       {outcome.flags.gcc_home}")
+    if left_out := sorted(set(outcome.facts[0].replaced.values())):
+        lines.append(f"  left out  {', '.join(left_out)} (see --with)")
     return [*lines, f"Downloaded {human_size(outcome.downloaded_bytes)}"]
 
 
@@ -54,6 +61,7 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
         "cxx11_abi": flags.cxx11_abi,
         "cxx_standard": flags.cxx_standard,
         "cuda_home": flags.cuda_home,
+        "gcc_home": flags.gcc_home,
         "downloaded_bytes": outcome.downloaded_bytes,
         "artifacts": list(artifacts.values()),
     }
@@ -68,7 +76,11 @@ def plan_lines(choice: Choice, settings: Settings) -> list[str]:
     ]
     lines = [*_heading(choice, settings.profile), *(f"  {line}" for line in table(rows))]
     lines += [f"  No source has {pin}" for pin in plan.unavailable]
-    whole = [file for file, use in planned.items() if use in (_Use.WHOLE, _Use.IF_NEEDED, _Use.FOR_NVCC)]
+    whole = [
+        file
+        for file, use in planned.items()
+        if use in (_Use.WHOLE, _Use.IF_NEEDED, _Use.FOR_NVCC, _Use.FOR_GCC)
+    ]
     known, unknown = sum(file.size or 0 for file in whole), sum(not file.size for file in whole)
     amounts = [f"up to {human_size(known)} in whole archives"] if known else []
     amounts += (
@@ -80,7 +92,7 @@ def plan_lines(choice: Choice, settings: Settings) -> list[str]:
         return lines
     if whole:
         lines.append(f"Would download {', and '.join(amounts)}, less what other prefixes have")
-    if plan.torch not in whole:
+    if plan.torch not in whole and not plan.torch.is_folder:
         # The exact figure would take the archives' directories and, for a cut, the libraries themselves.
         usual = "25 MB" if settings.profile == "build" else "160 MB"
         lines.append(f"Would download parts of the archives marked so: as a rule, under {usual} in all")
@@ -93,7 +105,13 @@ def plan_json(choice: Choice, settings: Settings) -> dict[str, Any]:
         | ({} if file == choice.plan.torch else {"pass": None, "needed_by": []})
         for file in _planned(choice.plan, settings)
     ]
-    unknown = {"cxx11_abi": None, "cxx_standard": None, "cuda_home": None, "downloaded_bytes": 0}
+    unknown = {
+        "cxx11_abi": None,
+        "cxx_standard": None,
+        "cuda_home": None,
+        "gcc_home": None,
+        "downloaded_bytes": 0,
+    }
     return _common(choice, _prefix(choice.plan, settings), settings.profile) | unknown | {"artifacts": files}
 
 
@@ -104,15 +122,21 @@ def _planned(plan: Plan, settings: Settings) -> dict[Artifact, _Use]:
     }
     for wheel in plan.wheels:
         if plan.is_cuda:
-            planned[wheel] = _Use.HEADERS if in_part or wheel.name in plan.unpinned else _Use.IF_NEEDED
-        elif settings.profile == "full":
+            group = group_of(component_of_project(wheel.name))
+            is_left_out = settings.profile == "lean" and group not in (None, *settings.groups)
+            planned[wheel] = (
+                _Use.HEADERS if in_part or is_left_out or wheel.name in plan.unpinned else _Use.IF_NEEDED
+            )
+        elif settings.profile != "build":
             planned[wheel] = _Use.PART_IF_NEEDED
-    return planned | dict.fromkeys(plan.compiler if settings.nvcc else (), _Use.FOR_NVCC)
+    planned |= dict.fromkeys(plan.compiler if settings.nvcc else (), _Use.FOR_NVCC)
+    planned |= dict.fromkeys(tools.with_gcc(plan).gcc if settings.gcc else (), _Use.FOR_GCC)
+    return {file: _Use.LOCAL if file.is_folder else use for file, use in planned.items()}
 
 
 def _prefix(plan: Plan, settings: Settings) -> Path | None:
     """Unknown until a file without a published digest has been downloaded."""
-    return Cache(settings.cache_dir).prefix(plan, settings.profile) if plan.torch.sha256 else None
+    return Cache(settings.cache_dir).tree(plan, settings.prefix_kind) if plan.torch.sha256 else None
 
 
 def _heading(choice: Choice, profile: str) -> list[str]:

@@ -15,6 +15,7 @@ from provisioner.cli.terminal import output_json, show, table, terminal
 from provisioner.errors import ProvisionError, explaining_os_errors
 from provisioner.lock.file import required_lock
 from provisioner.report import human_size
+from provisioner.resolve import tools
 from provisioner.settings import values
 from provisioner.settings.model import load_settings
 from provisioner.store.cache import Cache
@@ -145,6 +146,7 @@ def prune_command(
     settings, keep = load_settings(given), None
     if ci:
         cache, plans = Cache(settings.cache_dir), required_lock(settings, "--ci").plans
+        plans = [tools.as_remembered(plan, cache, with_gcc=True) for plan in plans]
         keep = frozenset(tree.name for plan in plans for tree in cache.trees_of(plan).values())
     with terminal() as reporter:
         pruned = prune(

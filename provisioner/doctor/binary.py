@@ -199,7 +199,8 @@ class Examination:
         return path.resolve().is_relative_to(inside) or _same_file(path, self._home / path.name)
 
     def _is_stub(self, path: Path) -> bool:
-        return path.stat().st_size < 4096 and is_stub(path.read_bytes())
+        with open(path, "rb") as file:
+            return is_stub(file.read(1024))
 
     def _build(self) -> Identity | None:
         """That of a prefix, an unpacked zip or pip's torch."""

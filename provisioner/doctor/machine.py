@@ -48,7 +48,8 @@ def describe_settings(settings: Settings) -> dict[str, dict[str, Any]]:
         value = getattr(settings, name)
         if value and option.parse in (values.location, values.locations):
             value = " ".join(map(shown, value if isinstance(value, tuple) else [value]))
-        value = (value or "auto") if name == "flavour" else value
+        value = {"flavour": value or "auto", "groups": ",".join(settings.groups)}.get(name, value)
+        value = values.INSTALLED if name == "torch" and settings.installed else value
         described[option.key] = {
             "value": None if value == "" else value,
             "origin": settings.origin(name).shown,

@@ -18,6 +18,7 @@ class BuildFlags:
     prefix: Path
     profile: str
     cuda_home: Path | None
+    gcc_home: Path | None
     cxx11_abi: bool
     cxx_standard: int
     include_dirs: tuple[Path, ...]
@@ -45,7 +46,7 @@ class BuildFlags:
 
     @property
     def can_run(self) -> bool:
-        return self.profile == "full"
+        return self.profile != "build"
 
     def compile_args(self) -> list[str]:
         includes = (f"-I{folder}" for folder in self.include_dirs)
@@ -62,14 +63,16 @@ class BuildFlags:
 
 
 def refuse_to_link_stubs(profile: str) -> None:
-    if profile != "full":
+    if profile == "build":
         raise ProvisionError(
             "The build profile has link stubs, not libraries, so a program linked against it cannot run.",
             "Pass --profile full.",
         )
 
 
-def build_flags(prefix: Path, facts: Facts, cuda_home: Path | None = None) -> BuildFlags:
+def build_flags(
+    prefix: Path, facts: Facts, cuda_home: Path | None = None, gcc_home: Path | None = None
+) -> BuildFlags:
     plan, stems = facts.plan, {libraries.stem(name) for name in facts.libraries}
     torch = tuple(name for name in libraries.TORCH if name in stems)
     includes = [prefix / "include", prefix / "include/torch/csrc/api/include"]
@@ -89,6 +92,7 @@ def build_flags(prefix: Path, facts: Facts, cuda_home: Path | None = None) -> Bu
         prefix,
         facts.profile,
         cuda_home,
+        gcc_home,
         facts.cxx11_abi,
         facts.cxx_standard,
         tuple(includes),

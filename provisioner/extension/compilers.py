@@ -36,7 +36,8 @@ def compiler(variable: str) -> Compiler:
     split = int(len(words) > 1 and os.path.basename(words[0]) in _LAUNCHERS)
     if not shutil.which(words[split]):
         raise ProvisionError(
-            f"There is no compiler named {words[split]}.", f"Install g++, or set {variable}."
+            f"There is no compiler named {words[split]}.",
+            f"Install g++, correct {variable}, or take ours with PROVISION_GCC=1.",
         )
     return Compiler(words[:split] or words_of(f"CMAKE_{language}_COMPILER_LAUNCHER"), words[split:])
 

@@ -77,14 +77,14 @@ def check_host(nvcc: Nvcc, command: list[str], folder: Path) -> None:
     if limit := re.search(r"gcc versions later than (\d+)", result.stdout):
         raise ProvisionError(
             f"{subject} works with gcc up to {limit[1]}, and the host compiler is newer.",
-            f"Install g++-{limit[1]} or an older one and set CXX=g++-{limit[1]}, or choose a newer flavour.",
+            f"Install g++-{limit[1]} or an older one and set CXX=g++-{limit[1]}, or take ours with PROVISION_GCC=1.",
         )
     if limit := re.search(r"unsupported clang version! (clang version must be [^.]*(\.\d)?)", result.stdout):
         raise ProvisionError(f"For {subject}, the {limit[1]}.", "Set CXX to such a compiler, or to g++.")
     if clash := re.search(r"\b(cospi|sinpi|rsqrt)f?\b", result.stdout):
         raise ProvisionError(
             f"The math headers of {subject} clash with this host's glibc, which declares {clash[1]} too.",
-            "Build on a system with glibc 2.40 or older, such as a manylinux container, or choose a newer flavour.",
+            "Take our gcc and its sysroot with PROVISION_GCC=1, or build on a system with glibc 2.40 or older.",
         )
     raise ProvisionError(
         f"{subject} cannot compile an empty file:\n{result.stdout.strip()[-2000:]}",

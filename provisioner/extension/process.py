@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
+from provisioner.emit.environment import applied, compiler_variables
 from provisioner.emit.flags import BuildFlags, build_flags
 from provisioner.errors import ProvisionError
 from provisioner.extension import context, service
@@ -24,6 +25,7 @@ _BUILDING = ("build", "bdist", "install", "develop", "editable_wheel")
 
 _locks = ExitStack()  # Held until the process ends.
 _targets: list[Target] = []
+_gcc_homes: list[int] = []  # The lock on our gcc, once it is in use.
 
 
 def is_only_describing() -> bool:
@@ -55,11 +57,26 @@ def flags(*, with_nvcc: bool = False) -> BuildFlags:
         _locks.enter_context(in_use(tree))
     facts = read_facts(prefix)
     assert facts
+    if not with_nvcc:
+        _choose_host_compiler(None)
     return build_flags(prefix, facts, cuda_home)
 
 
 @cache
 def nvcc() -> Nvcc:
+    found = _find_nvcc()
+    _choose_host_compiler(found.program)
+    return found
+
+
+def _choose_host_compiler(nvcc: Path | None) -> None:
+    """Through the usual variables, so that whatever setup.py starts compiles with the same one."""
+    if not _gcc_homes and (home := service.ask(service.compiler_home, vars(target()), nvcc and str(nvcc))):
+        _gcc_homes.append(_locks.enter_context(in_use(Path(home))))
+        os.environ.update(applied(compiler_variables(Path(home))))
+
+
+def _find_nvcc() -> Nvcc:
     flavour = target().flavour
     found, why_not = (None, "the settings ask for it") if target().nvcc else users_nvcc(flavour)
     if found:

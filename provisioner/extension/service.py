@@ -71,6 +71,12 @@ def trees(target: dict[str, Any], nvcc: bool) -> list[Path | None]:
     return [flags.prefix, flags.cuda_home]
 
 
+def compiler_home(target: dict[str, Any], nvcc: str | None) -> Path | None:
+    """That of our gcc, if the settings ask for it or the host's cannot serve."""
+    outcome, settings = _obtain(Target(**target), False), replace(Target(**target).settings, nvcc=False)
+    return flow.with_fit_compiler(settings, outcome, Path(nvcc) if nvcc else None, reporter).flags.gcc_home
+
+
 def cmake_prefix_path(target: dict[str, Any], nvcc: bool) -> Path:
     from provisioner.emit.hooks import hook_tree
 

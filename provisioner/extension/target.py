@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from provisioner import flow
+from provisioner.errors import Unavailable
 from provisioner.extension.context import reporter
 from provisioner.lock.lookup import project_lock
 from provisioner.model.flavour import Flavour
@@ -16,6 +16,7 @@ from provisioner.resolve import releases
 from provisioner.resolve.query import Query
 from provisioner.settings import values
 from provisioner.settings.model import Layer, Settings, load_settings
+from provisioner.settings.unpacked import torch_among
 
 
 class Installed(NamedTuple):
@@ -52,31 +53,46 @@ class Target:
 
 
 def installed_in(sites: list[str]) -> Installed | None:
-    for site in sites:
-        if os.path.isfile(file := Path(site, "torch/version.py")):
-            identity = Identity.from_version_py(file.read_text(encoding="utf-8", errors="replace"))
-            return Installed(Path(site).absolute(), identity)
-    return None
+    torch = torch_among(sites)
+    return torch and Installed(torch.path.parent, torch.identity)
 
 
 def choose_target(installed: Installed | None, cuda_required: bool, may_request: bool) -> Target:
     own = replace(load_settings(), cuda_required=cuda_required)
     beside_torch = own.runtime == "torch"
-    followed = _following(installed.identity, own) if installed and beside_torch and not own.archive else {}
-    overrides = {"profile": "build" if beside_torch else "full", **followed}
+    is_followed = installed and beside_torch and not own.is_given
+    followed = _following(installed.identity, own) if installed and is_followed else {}
+    # The build cannot see the environment that `installed` means, so that torch is named by its folder.
+    its_files = {"torch": "latest", "archive": str(installed.site / "torch")} if installed else {}
+    if own.installed and not own.archive:
+        followed = its_files
+    overrides = {
+        "profile": "build" if beside_torch else "lean" if own.profile == "lean" else "full",
+        **followed,
+    }
     settings, plan = replace(load_settings(overrides), cuda_required=cuda_required), None
     if may_request:
-        choice = flow.choose(settings, reporter)
+        try:
+            choice = flow.choose(settings, reporter)
+        except Unavailable:
+            if not (is_followed and followed) or project_lock(own):
+                raise
+            # A nightly that upstream has deleted, or a build of the user's own.
+            overrides |= its_files
+            settings = replace(load_settings(overrides), cuda_required=cuda_required)
+            choice = flow.choose(settings, reporter)
         plan, version, flavour = choice.plan.to_json(), choice.plan.version, choice.plan.flavour
         why = f"the installed torch {installed.identity}" if installed and followed else choice.source
         why = why if own.comes_from("torch", Layer.DEFAULT) else own.origin("torch").shown
         runtime = "pip's torch" if beside_torch else "the cache"
         reporter.note(f"building for torch {choice.plan} (from {why}), to run against {runtime}")
-        if beside_torch and not (settings.torch or settings.archive or project_lock(settings)):
+        if beside_torch and not (settings.torch or settings.is_given or project_lock(settings)):
             reporter.warn(
                 f"no version is set and no installed torch can be seen from the build, so {version} "
                 f'{flavour} is a guess. Set LIBTORCH_VERSION, or torch = "..." in [tool.provision].'
             )
+    elif own.installed and installed and installed.identity.flavour:
+        version, flavour = installed.identity.version, installed.identity.flavour
     else:  # Good enough for a setup.py that is only asked to list its sources.
         numbers = release_numbers(settings.torch.lstrip("=>~")) or (2, max(releases.RELEASES))
         version = dotted((*numbers, 0, 0)[:3])

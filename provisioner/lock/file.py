@@ -77,7 +77,7 @@ def required_lock(settings: Settings, purpose: str) -> Lock:
 
 
 def _build_table(plan: Plan, requested: set[str]) -> dict[str, object]:
-    table = {
+    table: dict[str, object] = {
         "version": plan.version,
         "flavour": str(plan.flavour),
         "platform": str(plan.platform),
@@ -86,10 +86,13 @@ def _build_table(plan: Plan, requested: set[str]) -> dict[str, object]:
         "libtorch": plan.torch.filename,
         "wheels": [wheel.filename for wheel in plan.wheels],
         "compiler": [part.filename for part in plan.compiler],
+        "gcc": [part.filename for part in plan.gcc],
         "unpinned": list(plan.unpinned),
         "unavailable": list(plan.unavailable),
     }
-    return {key: value for key, value in table.items() if value}
+    # An empty list says that they were looked for.
+    extras = {} if plan.extras is None else {"extras": [wheel.filename for wheel in plan.extras]}
+    return {key: value for key, value in table.items() if value} | extras
 
 
 def _file_table(artifact: Artifact) -> dict[str, object]:
@@ -112,4 +115,6 @@ def _plan(table: dict[str, Any], files: dict[str, Artifact]) -> Plan:
         values.flavour(table["cut-from"]) if table.get("cut-from") else None,
         tuple(map(str, table.get("unavailable", ()))),
         tuple(map(str, table.get("unpinned", ()))),
+        tuple(files[name] for name in table["extras"]) if "extras" in table else None,
+        tuple(files[name] for name in table.get("gcc", ())),
     )

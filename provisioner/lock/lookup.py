@@ -16,7 +16,7 @@ def project_lock(settings: Settings) -> Lock | None:
 def from_lock(query: Query, reporter: Reporter) -> Choice | None:
     settings = query.settings
     lock = project_lock(settings)
-    if lock is None:
+    if lock is None or (settings.unpacked and not settings.locked):
         return None
     if plan := query.best_of(lock.plans):
         if settings.upgrade:

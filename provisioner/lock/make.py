@@ -11,16 +11,18 @@ from provisioner.lock.file import Lock
 from provisioner.lock.lookup import project_lock
 from provisioner.model.plan import Artifact, Plan
 from provisioner.report import Reporter
+from provisioner.resolve import tools
 from provisioner.resolve.query import Query
 from provisioner.resolve.resolver import Resolver
 from provisioner.settings.matrix import BUILD_AXES, possible
-from provisioner.settings.model import Layer, Settings
+from provisioner.settings.model import Layer, Origin, Settings
 from provisioner.sources.archives import Archives
 from provisioner.sources.connect import connect
 
 
 def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
     """A build that the present lock has stays as it is, unless `upgrade` is set. Under `locked` it is only checked."""
+    asked = list(map(_concrete, asked))
     first = asked[0]
     if first.locked and first.upgrade:
         raise UsageError(
@@ -37,19 +39,50 @@ def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
     if pending and first.locked:
         lacking = " and no ".join(str(Query(settings)) for settings in pending)
         raise ProvisionError(f"{first.lock_path} has no {lacking}.", "Run `provision lock --no-locked`.")
-    if pending:
+    if old and first.locked:
+        return old
+    # A lock from before CUDA_HOME was whole gains the rest, and keeps all that it has.
+    incomplete = [plan for plan in requests if plan.compiler and plan.extras is None and not first.offline]
+    if pending or incomplete:
         with connect(first, reporter, planning=True) as (catalog, archives):
             catalog.indexes.may_go_on = (
                 False  # A lock would keep, for good, what stood in for an index that is down.
             )
             pins = {file.filename: file for plan in requests for file in plan.artifacts}
+            for plan in incomplete:
+                whole = Resolver(Query(first), catalog).with_extras(plan)
+                requests[_pinned(archives, whole, pins)] = requests.pop(plan)
             for query in map(Query, pending):
-                plan = Resolver(query, catalog).resolve().plan
+                resolver = Resolver(query, catalog)
+                plan = resolver.with_extras(resolver.resolve().plan)
                 query.warn_if_auto_gave_cpu(plan, reporter)
                 if plan.unavailable:
                     reporter.warn(f"no source has {', '.join(plan.unavailable)}, which torch {plan} pins.")
                 requests.setdefault(_pinned(archives, plan, pins), set()).add(query.specifier)
-    return old if old and first.locked else Lock(requests)
+    lock: dict[Plan, set[str]] = {}
+    pins_gcc = first.gcc or (first.gcc is None and old and any(plan.gcc for plan in old.plans))
+    for plan, specifiers in requests.items():
+        final = tools.with_gcc(plan) if pins_gcc and plan.platform.system.is_gnu else plan
+        lock.setdefault(final, set()).update(specifiers)
+    return Lock(lock)
+
+
+def _concrete(settings: Settings) -> Settings:
+    """Other machines do not have this one's folder, so the lock names the same build on the sources."""
+    if not settings.unpacked:
+        return settings
+    version, flavour = Query(settings).unpacked_build
+    if flavour is None:
+        raise UsageError(
+            f"{settings.unpacked.path} is not a cpu or CUDA build of torch 2.0 or newer.", "Name a version."
+        )
+    origins = {
+        **settings.origins,
+        **dict.fromkeys(("torch", "flavour"), Origin(Layer.FLAG, str(settings.unpacked.path))),
+    }
+    return replace(
+        settings, torch=f"=={version}", flavour=flavour, installed=False, archive=None, origins=origins
+    )
 
 
 def _carried_over(asked: list[Settings], old: Lock) -> list[Settings]:

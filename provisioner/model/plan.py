@@ -6,12 +6,15 @@ import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from provisioner.model.flavour import Flavour
 from provisioner.model.platform import Platform
 
-PROFILES = ("full", "build")
+PROFILES = ("full", "lean", "build")
+# The kinds of a compiler's tree: nvcc alone, a whole CUDA_HOME, and the host compiler.
+TOOL_KINDS = ("nvcc", "cuda", "gcc")
+FOLDER_SUFFIX = ".folder"
 ORIGINS = ("index", "pytorch", "zip", "archive", "conda")
 # These names become paths, and they come from servers and lock files.
 PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+!-]{0,200}")
@@ -26,6 +29,19 @@ class Request:
     platform: str | None = None
     profile: str | None = None
     nvcc: bool | None = None
+
+
+class Profile(NamedTuple):
+    name: str
+    groups: tuple[str, ...] = ()  # sorted, and only for lean
+
+    @classmethod
+    def parse(cls, kind: str) -> Profile:
+        name, *groups = kind.split("-")
+        return cls(name, tuple(groups))
+
+    def __str__(self) -> str:
+        return "-".join((self.name, *self.groups))
 
 
 @dataclass(frozen=True)
@@ -57,6 +73,16 @@ class Artifact:
     def is_wheel(self) -> bool:
         return self.filename.endswith(".whl")
 
+    @property
+    def is_folder(self) -> bool:
+        """Whether it stands for files on this machine. Its digest is then that of their contents."""
+        return self.filename.endswith(FOLDER_SUFFIX)
+
+    @classmethod
+    def from_conda(cls, filename: str, size: int, sha256: str) -> Artifact:
+        name, version, _ = filename.rsplit("-", 2)
+        return cls(name, version, filename, "conda", size, sha256)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -73,6 +99,10 @@ class Plan:
     unavailable: tuple[str, ...] = ()
     # Names of the wheels that torch does not ask for. They are planned for their headers.
     unpinned: tuple[str, ...] = ()
+    # More wheels whose headers go into CUDA_HOME. They are looked for only when that is wanted: None until then.
+    extras: tuple[Artifact, ...] | None = None
+    # The host compiler's packages, likewise.
+    gcc: tuple[Artifact, ...] = ()
 
     def __post_init__(self) -> None:
         _require(
@@ -88,16 +118,29 @@ class Plan:
 
     @property
     def artifacts(self) -> tuple[Artifact, ...]:
-        return tuple(dict.fromkeys((self.torch, *self.wheels, *self.compiler)))
+        return tuple(
+            dict.fromkeys((self.torch, *self.wheels, *self.compiler, *(self.extras or ()), *self.gcc))
+        )
+
+    @property
+    def library_wheels(self) -> tuple[Artifact, ...]:
+        """Without those whose headers the compiler brings in its own version."""
+        is_compilers = re.compile(r"nvidia-cuda-(nvcc|cccl|crt|runtime)\b")
+        return tuple(wheel for wheel in self.wheels if not is_compilers.match(wheel.name))
 
     def prefix_name(self, profile: str) -> str:
         """Users' binaries carry this name in their rpath: what goes into it can never change."""
         content = _fingerprint((self.torch, *self.wheels))
         return f"{self.version}-{self.flavour}-{self.platform}-{profile}-{content}"
 
-    @property
-    def toolkit_name(self) -> str:
-        return f"nvcc-{self.flavour}-{self.platform}-{_fingerprint(self.compiler)}"
+    def tree_name(self, kind: str) -> str:
+        """The kind is a profile with its groups, or one of TOOL_KINDS. A tree is named by all that goes into it."""
+        if kind not in TOOL_KINDS:
+            return self.prefix_name(kind)
+        if kind == "gcc":
+            return f"gcc-{self.platform}-{_fingerprint(self.gcc)}"
+        headers = (*self.library_wheels, *(self.extras or ())) if kind == "cuda" else ()
+        return f"{kind}-{self.flavour}-{self.platform}-{_fingerprint((*self.compiler, *headers))}"
 
     def with_artifacts(self, new: dict[Artifact, Artifact]) -> Plan:
         return replace(
@@ -105,6 +148,8 @@ class Plan:
             torch=new[self.torch],
             wheels=tuple(new[wheel] for wheel in self.wheels),
             compiler=tuple(new[part] for part in self.compiler),
+            extras=self.extras and tuple(new[wheel] for wheel in self.extras),
+            gcc=tuple(new[part] for part in self.gcc),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -123,6 +168,8 @@ class Plan:
             Flavour.parse(data["cut_from"]) if data["cut_from"] else None,
             tuple(data["unavailable"]),
             tuple(data["unpinned"]),
+            None if data.get("extras") is None else tuple(map(Artifact.from_json, data["extras"])),
+            tuple(map(Artifact.from_json, data.get("gcc", ()))),
         )
 
 

@@ -30,6 +30,8 @@ _UNPINNED = {
 _PYPI_COMPILER = ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-cccl", "cuda-runtime")
 # Torch's headers include these, also in releases that bundle the library or do not link it.
 _INCLUDED = ("cuda-runtime", "cuda-nvrtc", "cublas", "cufft", "curand", "cusolver", "cusparse")
+# What else projects take from a toolkit, by the extras of cuda-toolkit that name it.
+_EXTRAS = ("culibos", "cupti", "npp", "nvjitlink", "nvjpeg", "nvml", "nvrtc", "nvtx", "profiler", *_INCLUDED)
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,21 @@ class PinResolver:
         unpinned = (wheel.name for wheel in wheels if not pins[component_of_project(wheel.name)].by_torch)
         return Companions(wheels, compiler, tuple(sorted(unavailable)), tuple(unpinned))
 
+    def extras(self, planned: Iterable[Artifact]) -> tuple[Artifact, ...]:
+        """The wheels that a whole CUDA_HOME needs beside the `planned` ones."""
+        toolkit = self._offer(Pin(TOOLKIT, self._same_cuda, by_torch=False))
+        listed = (
+            (self._reader.requirements(toolkit) or self._reader.read(toolkit).requires) if toolkit else ()
+        )
+        projects = {wheel.name for wheel in planned}
+        pins = {
+            project: Pin(project, requirement.specifier, by_torch=False)
+            for requirement in applicable(listed, self._platform, _EXTRAS)
+            if (project := canonicalize_name(requirement.name)) not in projects
+        }
+        offers = self._catalog.workers.map(self._offer, (pins[project] for project in sorted(pins)))
+        return tuple(self._catalog.take(offer) for offer in offers if offer)
+
     def _pins(self, requirements: list[Requirement], for_compiling: bool) -> tuple[dict[str, Pin], list[str]]:
         pins: dict[str, Pin] = {}
 
@@ -143,6 +160,8 @@ class PinResolver:
 
     def _offer(self, pin: Pin) -> Offer | None:
         """An exact pin's file; for a range of torch's, its lower bound, which is what the build used."""
+        if installed := self._catalog.installed(pin.project, pin.specifier if pin.by_torch else None):
+            return installed
         offers = self._matching(self._catalog.found(pin.project), pin)
         floor = {
             release_numbers(specifier.version) for specifier in pin.specifier if specifier.operator == ">="
@@ -171,8 +190,4 @@ class PinResolver:
         rows = table.get(str(self._flavour), ())
         if not rows or "cuda-runtime" not in taken:
             return ()
-        packages = (
-            Artifact(filename.rsplit("-", 2)[0], filename.split("-")[-2], filename, "conda", size, sha256)
-            for filename, size, sha256 in rows
-        )
-        return (*packages, taken["cuda-runtime"])
+        return (*(Artifact.from_conda(*row) for row in rows), taken["cuda-runtime"])

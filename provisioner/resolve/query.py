@@ -33,7 +33,9 @@ class Query:
         self.auto = Auto(self.platform, settings.cuda_required or settings.nvcc)
 
     def __str__(self) -> str:
-        version = self.specifier.removeprefix("==").removesuffix(".*")
+        version = (
+            self.specifier.removeprefix("==").removesuffix(".*") or "installed" * self.settings.installed
+        )
         return " ".join(
             map(str, filter(None, ("torch", version, self.settings.flavour, "for", self.platform)))
         )
@@ -49,14 +51,20 @@ class Query:
         settings = self.settings
         parts: list[object] = [
             self.specifier,
-            str((settings.flavour if settings.archive else self.flavour) or "auto"),
+            str((settings.flavour if settings.is_given else self.flavour) or "auto"),
         ]
         parts += [
             str(self.platform),
             settings.source,
             [url and without_login(url) for url in settings.addresses],
         ]
-        if settings.archive and is_local(settings.archive) and local_path(settings.archive).exists():
+        if settings.unpacked:
+            parts = [
+                *parts[1:4],
+                settings.unpacked.state,
+                self.fits_version(settings.unpacked.identity.version),
+            ]
+        elif settings.archive and is_local(settings.archive) and local_path(settings.archive).exists():
             status = local_path(settings.archive).stat()
             parts += [status.st_size, status.st_mtime_ns]
         elif not settings.archive and self.flavour is None and (graphics := self.auto.graphics).gpus:
@@ -74,7 +82,9 @@ class Query:
     def fits(self, plan: Plan) -> bool:
         """Whether the settings allow this build. It takes no look at the GPUs."""
         settings = self.settings
-        if settings.archive:
+        if settings.unpacked:  # A lock has the concrete build, from wherever it can be downloaded.
+            from_allowed_source = (plan.version, plan.flavour) == self.unpacked_build
+        elif settings.archive:
             from_allowed_source = _letters(file_name(settings.archive)) == _letters(plan.torch.filename)
         else:
             from_allowed_source = settings.source in ("auto", plan.torch.origin)
@@ -82,8 +92,17 @@ class Query:
             from_allowed_source
             and plan.platform == self.platform
             and settings.flavour in (None, plan.flavour)
-            and (not self.specifier or values.allows(self.specifier, plan.version))
+            and self.fits_version(plan.version)
         )
+
+    def fits_version(self, version: str) -> bool:
+        return not self.specifier or values.allows(self.specifier, version)
+
+    @property
+    def unpacked_build(self) -> tuple[str, Flavour | None]:
+        assert self.settings.unpacked
+        identity = self.settings.unpacked.identity
+        return identity.version, self.settings.flavour or identity.flavour
 
     def best_of(self, plans: Iterable[Plan]) -> Plan | None:
         """The build that `auto` and "newest" mean among a lock's or a cache's."""
@@ -105,7 +124,7 @@ class Query:
 
     def warn_if_auto_gave_cpu(self, plan: Plan, reporter: Reporter) -> None:
         if (
-            not (self.settings.flavour or self.settings.archive or plan.is_cuda)
+            not (self.settings.flavour or self.settings.is_given or plan.is_cuda)
             and plan.platform.system.has_cuda
         ):
             reporter.warn(

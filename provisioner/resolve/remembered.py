@@ -16,14 +16,15 @@ def from_cache(query: Query, cache: Cache) -> Choice | None:
     if not settings.offline:
         return Choice(remembered, REMEMBERED) if remembered else None
     cached = [plan for plan in cache.plans() if plan.is_cuda or not query.auto.cuda_required]
+    cached = [plan for plan in cached if settings.is_given or not plan.torch.is_folder]
     # With no network, a build that is here in this profile beats one that is only remembered.
     ready = [
         plan
         for plan in cached
-        if any(cache.prefix(plan, kind).exists() for kind in (settings.profile, "full"))
+        if any(cache.tree(plan, kind).exists() for kind in (settings.prefix_kind, "full"))
     ]
     if remembered and remembered.prefix_name("full") in {plan.prefix_name("full") for plan in ready}:
         return Choice(remembered, REMEMBERED)
-    if not settings.archive and (plan := query.best_of(ready)):
+    if not settings.is_given and (plan := query.best_of(ready)):
         return Choice(plan, "the cache (--offline)")
     return Choice(remembered, REMEMBERED) if remembered else None

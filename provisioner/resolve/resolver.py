@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from packaging.requirements import Requirement
-from packaging.version import Version
 
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.model.flavour import CPU, Flavour
-from provisioner.model.plan import Artifact, Plan
+from provisioner.model.plan import Plan
 from provisioner.model.platform import X86_64
 from provisioner.resolve import releases
 from provisioner.resolve.choose import Chooser, Pick
@@ -17,7 +16,7 @@ from provisioner.resolve.listing import Listing, impossible
 from provisioner.resolve.pins import Companions, PinResolver, flavour_of_pins
 from provisioner.resolve.query import Choice, Query
 from provisioner.settings import values
-from provisioner.sources.catalog import Catalog, archive_link
+from provisioner.sources.catalog import Catalog
 from provisioner.sources.offers import Offer, wheel_offers
 from provisioner.urls import shown
 
@@ -32,9 +31,8 @@ class Resolver:
 
     def resolve(self) -> Choice:
         query = self._query
-        pick = (
-            self._given_archive(query.settings.archive) if query.settings.archive else self._chooser.choose()
-        )
+        settings = query.settings
+        pick = self._given() if settings.is_given else self._chooser.choose()
         if pick is None:
             raise impossible(query, self._chooser, self.listing(), self._catalog.site.failure)
         cuda = pick.cut_from or pick.flavour
@@ -46,8 +44,15 @@ class Resolver:
         plan = Plan(
             torch.version, pick.flavour, query.platform, torch, cut_from=pick.cut_from, **vars(companions)
         )
-        basis = [] if query.settings.flavour or query.settings.archive else [f"auto: {query.auto.basis}"]
+        basis = [] if settings.flavour or settings.is_given else [f"auto: {query.auto.basis}"]
         return Choice(plan, pick.offer.source, (*basis, *self._chooser.reasons))
+
+    def with_extras(self, plan: Plan) -> Plan:
+        if plan.extras is not None or not plan.compiler:
+            return plan
+        return replace(
+            plan, extras=PinResolver(self._catalog, plan.flavour, plan.platform).extras(plan.wheels)
+        )
 
     def listing(self) -> Listing:
         self._may_guess = True
@@ -94,7 +99,7 @@ class Resolver:
             offer if offer.artifact.name == "torch" else self._wheel_of_build(offer.artifact.version, flavour)
         )
         if wheel is None:
-            return None
+            return () if offer.artifact.is_folder else None  # A build of one's own takes its toolkit's.
         build = self._reader.cheaply(wheel) if wheel is offer else None
         if build is None and (requirements := self._reader.requirements(wheel)) is not None:
             return requirements
@@ -113,12 +118,10 @@ class Resolver:
                 return wheel
         return None
 
-    def _given_archive(self, url: str) -> Pick:
-        query, link = self._query, archive_link(url)
-        artifact = Artifact("libtorch", "0", link.filename, "archive", sha256=link.sha256)
-        offer = Offer(artifact, link, Version("0"), "--archive")
-        build = self._reader.read(offer)
-        named = wheel_offers([link], "torch", "archive", "--archive")
+    def _given(self) -> Pick:
+        query, offer = self._query, self._catalog.given()
+        artifact, url, build = offer.artifact, offer.link.url, self._reader.read(offer)
+        named = wheel_offers([offer.link], "torch", "archive", "--archive")
         flavour, problem = build.flavour, None
         if flavour is None:
             problem = "is not a cpu or CUDA build of torch 2.0 or newer"

@@ -12,13 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from provisioner.errors import ProvisionError, UsageError
+from provisioner.libraries import GROUPS
 from provisioner.model.flavour import Flavour
-from provisioner.model.plan import PROFILES
+from provisioner.model.plan import PROFILES, Profile
 from provisioner.model.platform import SYSTEMS, Platform
 from provisioner.settings import architectures, values
 from provisioner.settings.installers import installer_setup, torch_backend
 from provisioner.settings.setup import Setup
 from provisioner.settings.toml import Unquoted, folders_upwards, read_toml
+from provisioner.settings.unpacked import UnpackedTorch, installed_torch, unpacked_at
+from provisioner.urls import is_local, local_path
 
 LOCK_NAME = "libtorch.lock"
 SOURCE_KINDS = ("auto", "index", "pytorch", "zip")
@@ -44,9 +47,12 @@ class Settings:
     file: Path | None
     cache_dir: Path
     torch: str = ""
+    installed: bool = False  # The version was given as `installed`.
     flavour: Flavour | None = None  # None is auto.
     profile: str = "full"
+    groups: tuple[str, ...] = ()
     nvcc: bool = False
+    gcc: bool | None = None  # None is only where the host's cannot serve.
     platform: Platform | None = None
     source: str = "auto"
     archive: str | None = None
@@ -75,6 +81,22 @@ class Settings:
     def installers(self) -> Setup:
         return installer_setup(self.start)
 
+    @cached_property
+    def unpacked(self) -> UnpackedTorch | None:
+        if self.archive and is_local(self.archive) and local_path(self.archive).is_dir():
+            return unpacked_at(local_path(self.archive))
+        return installed_torch() if self.installed and not self.archive else None
+
+    @property
+    def is_given(self) -> bool:
+        """Whether libtorch is one that the user has, and not for the sources to offer."""
+        return bool(self.archive or self.installed)
+
+    @property
+    def prefix_kind(self) -> str:
+        """The other profiles have, or have stubs for, every group."""
+        return str(Profile(self.profile, self.groups if self.profile == "lean" else ()))
+
     @property
     def addresses(self) -> tuple[str | None, ...]:
         """Those of our own that decide which files are on offer."""
@@ -94,25 +116,29 @@ class Option(NamedTuple):
 
     @property
     def key(self) -> str:
-        return self.name.replace("_", "-")
+        return "with" if self.name == "groups" else self.name.replace("_", "-")
 
 
 # fmt: off
 OPTIONS = {option.name: option for option in (
     Option("torch", "LIBTORCH_VERSION", values.version, "VERSION",
-           "2.9.1, 2.9, '>=2.8,<2.10' or 2.9.1+cu128. Default: the newest for the flavour."),
+           "2.9.1, 2.9, '>=2.8,<2.10', 2.9.1+cu128 or installed. Default: the newest for the flavour."),
     Option("flavour", "LIBTORCH_CUDA_VERSION", values.flavour, "FLAVOUR",
            "auto (default), cpu, cu126, cu128, or another CUDA version."),
     Option("profile", "PROVISION_PROFILE", values.one_of(*PROFILES), "PROFILE",
-           "full (default) to run programs; build for headers and link stubs only."),
+           "full (default) to run programs; lean for one GPU; build for headers and link stubs only."),
+    Option("groups", "PROVISION_WITH", values.groups, "LIST",
+           f"What a lean prefix also gets: {', '.join(GROUPS)}."),
     Option("nvcc", "PROVISION_NVCC", values.boolean, "",
-           "Add the CUDA compiler that matches the flavour."),
+           "Add a CUDA_HOME, with the compiler that matches the flavour."),
+    Option("gcc", "PROVISION_GCC", values.boolean, "",
+           "Add our C and C++ compiler. Default: only where the host's cannot serve."),
     Option("platform", "PROVISION_PLATFORM", values.platform, "PLATFORM",
            "linux-x86_64, linux-aarch64, macos-arm64 or macos-x86_64. Default: this host."),
     Option("source", "PROVISION_SOURCE", values.one_of(*SOURCE_KINDS), "SOURCE",
            "Where libtorch comes from: auto (default), index, pytorch (its wheels) or zip."),
     Option("archive", "PROVISION_ARCHIVE", values.location, "PATH|URL",
-           "A libtorch zip or a torch wheel to use."),
+           "A libtorch zip, a torch wheel or an unpacked libtorch to use."),
     Option("index_url", "PROVISION_INDEX_URL", values.location, "URL",
            "The only package index to ask. Default: pip's and uv's settings, then PyPI."),
     Option("find_links", "PROVISION_FIND_LINKS", values.locations, "PATH|URL",
@@ -120,7 +146,7 @@ OPTIONS = {option.name: option for option in (
     Option("pytorch_url", "PROVISION_PYTORCH_URL", values.location, "URL",
            "A mirror of PyTorch's download site."),
     Option("conda_url", "PROVISION_CONDA_URL", values.location, "URL",
-           "A mirror of conda-forge, for CUDA 12's nvcc."),
+           "A mirror of conda-forge, for CUDA 12's nvcc and for gcc."),
     Option("cache_dir", "LIBTORCH_HOME", values.path, "PATH",
            "Default: libtorch in the XDG cache folder."),
     Option("offline", "PROVISION_OFFLINE", values.boolean, "",
@@ -137,7 +163,7 @@ OPTIONS = {option.name: option for option in (
            "The GPUs to compile an extension for: 8.6, a list, or native. Replaces the project's own."),
 )}
 # fmt: on
-_OTHER_SPELLINGS = {"version": "torch", "flavor": "flavour"}
+_OTHER_SPELLINGS = {"version": "torch", "flavor": "flavour", "with": "groups"}
 
 
 def load_settings(given: Mapping[str, object] | None = None, start: Path | None = None) -> Settings:
@@ -156,7 +182,9 @@ def load_settings(given: Mapping[str, object] | None = None, start: Path | None 
     for layer, base, origin_of in layers:
         for name, (value, origin) in _parse_layer(layer, base, origin_of).items():
             chosen[name], origins[name] = value, origin
-    if "flavour" not in chosen and (backend := torch_backend(here)):
+    if chosen.get("torch") == values.INSTALLED:
+        chosen.update(torch="", installed=True)
+    elif "flavour" not in chosen and (backend := torch_backend(here)):
         try:
             chosen["flavour"], origins["flavour"] = values.flavour(backend[0]), Origin(Layer.FILE, backend[1])
         except ValueError:

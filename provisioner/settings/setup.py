@@ -41,6 +41,8 @@ class Access:
 class Setup:
     main_index: Index | None = None  # None is PyPI.
     extra_indexes: list[Index] = field(default_factory=list)
+    # The other installer's, for a project that none of the above has.
+    last_resorts: list[Index] = field(default_factory=list)
     pinned: dict[str, list[PinnedIndex]] = field(default_factory=dict)  # by project
     no_index: bool = False
     strategy: str = BEST_MATCH
@@ -52,7 +54,7 @@ class Setup:
     @property
     def indexes(self) -> list[Index]:
         pinned = (entry.source for entries in self.pinned.values() for entry in entries)
-        return [*filter(None, [self.main_index]), *self.extra_indexes, *pinned]
+        return [*filter(None, [self.main_index]), *self.extra_indexes, *self.last_resorts, *pinned]
 
     @property
     def names_indexes(self) -> bool:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from provisioner.libraries import GROUPS
 from provisioner.model.flavour import CPU, KNOWN_FLAVOURS, Flavour
 from provisioner.model.platform import PLATFORMS, Platform
 from provisioner.urls import shown
 
+INSTALLED = "installed"
 FLAVOUR_NAMES = ("auto", *map(str, (CPU, *KNOWN_FLAVOURS)))
 
 
@@ -27,6 +29,8 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
 def version(text: str) -> str:
     """A PEP 440 specifier: "==2.9.1" for v2.9.1, "==2.9.*" for 2.9, "" for the newest."""
     text = re.sub(r"^(lib)?torch[-@]?", "", "".join(text.lower().split()))
+    if text == INSTALLED:
+        return text
     if text in ("latest", "newest", "*"):
         return ""
     if found := re.fullmatch(r"(?:==?)?v?(\d+(?:\.\d+){0,2})(?:\.[*x])?", text):
@@ -44,7 +48,9 @@ def version(text: str) -> str:
     if re.fullmatch(r"cpu|cu(da)?[\d.]+", text):
         raise ValueError(f"{text!r} is a flavour, not a version. Write --flavour {text}, or 2.9.1+{text}.")
     if not specifiers or any(specifier.operator == "===" for specifier in specifiers):
-        raise ValueError(f"{text!r} is not a version. Write 2.9.1, 2.9, '>=2.8,<2.10' or 2.9.1+cu128.")
+        raise ValueError(
+            f"{text!r} is not a version. Write 2.9.1, 2.9, '>=2.8,<2.10', 2.9.1+cu128 or installed."
+        )
     return ",".join(sorted(map(str, specifiers), reverse=True))
 
 
@@ -61,6 +67,10 @@ def allows(specifier: str, release: str) -> bool:
 def exact_version(specifier: str) -> str | None:
     found = re.fullmatch(r"==([^,*]+)", specifier)
     return found[1] if found else None
+
+
+def groups(text: str) -> tuple[str, ...]:
+    return tuple(sorted({one_of(*GROUPS)(word) for word in re.findall(r"[^\s,;]+", text)}))
 
 
 def flavour(text: str) -> Flavour | None:

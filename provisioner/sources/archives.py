@@ -17,6 +17,7 @@ class Archives:
     def __init__(self, catalog: Catalog, files: OpenFiles, workers: Workers) -> None:
         self._catalog, self._files, self.workers = catalog, files, workers
         self.open_at, self.discard, self.bytes_here = files.open, files.discard, files.bytes_here
+        self.folder = catalog.folders.holding
 
     def open(self, artifact: Artifact, plan: Plan) -> File:
         return self._files.open(artifact, self._catalog.locate(artifact, plan))
@@ -29,7 +30,7 @@ class Archives:
 
         def pinned(artifact: Artifact) -> Artifact:
             is_torch = artifact == plan.torch
-            if artifact.sha256 and (artifact.size or not is_torch):
+            if artifact.is_folder or (artifact.sha256 and (artifact.size or not is_torch)):
                 return artifact
             if self.is_remote(artifact, plan) and not (is_torch and download):
                 return artifact

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from packaging.metadata import parse_email
@@ -34,27 +35,28 @@ class Build:
     library_suffix: str = ".so"
 
 
-def zip_top(archive: Archive) -> str | None:
+def zip_top(members: Iterable[str]) -> str | None:
     """The folder, with its slash, in which a libtorch zip has lib/ and include/."""
     pattern = re.compile(r"((?:[^/]+/)*)lib/libtorch(_cpu)?\.(so|dylib)")
-    tops = (found[1] for name in archive.members if "libtorch" in name and (found := pattern.fullmatch(name)))
+    tops = (found[1] for name in members if "libtorch" in name and (found := pattern.fullmatch(name)))
     return min(tops, key=len, default=None)
 
 
-def is_torch_wheel(archive: Archive) -> bool:
-    return "torch/version.py" in archive.members
+def is_torch_wheel(members: Collection[str]) -> bool:
+    return "torch/version.py" in members
 
 
 class BuildReader:
     def __init__(self, http: Http, files: OpenFiles) -> None:
         self._http, self._files = http, files
         self.may_download = True
+        self.known: dict[Artifact, Build] = {}  # Folders, which are not read as archives.
         self._in_part = Memo(self._read_in_part)
         self._metadata = Memo(self._read_metadata)
 
     def cheaply(self, offer: Offer) -> Build | None:
         """None if the server would send the whole archive."""
-        return self._in_part(offer)
+        return self.known.get(offer.artifact) or self._in_part(offer)
 
     def read(self, offer: Offer) -> Build:
         if build := self.cheaply(offer):
@@ -99,11 +101,11 @@ class BuildReader:
 def _describe(archive: Archive) -> Build:
     metadata = archive.dist_info("METADATA")
     requires = _requirements(archive.read(metadata)) if metadata else ()
-    if is_wheel := is_torch_wheel(archive):
+    if is_wheel := is_torch_wheel(archive.members):
         identity = Identity.from_version_py(_text(archive, "torch/version.py"))
     elif metadata:
         return Build("0", None, requires)
-    elif (top := zip_top(archive)) is not None and f"{top}build-version" in archive.members:
+    elif (top := zip_top(archive.members)) is not None and f"{top}build-version" in archive.members:
         identity = Identity.parse(_text(archive, f"{top}build-version"))
     else:
         raise archive.damaged("it is neither a torch wheel nor a libtorch zip with lib/ and build-version")
@@ -120,8 +122,12 @@ def _text(archive: Archive, name: str) -> str:
 
 
 def _requirements(metadata: bytes) -> tuple[Requirement, ...]:
+    return parse_requirements(parse_email(metadata)[0].get("requires_dist", ()))
+
+
+def parse_requirements(lines: Iterable[str]) -> tuple[Requirement, ...]:
     requirements = []
-    for line in parse_email(metadata)[0].get("requires_dist", ()):
+    for line in lines:
         try:
             requirements.append(Requirement(line))
         except (InvalidRequirement, RecursionError):

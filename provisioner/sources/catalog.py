@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
 from provisioner.errors import Unavailable
 from provisioner.model.flavour import Flavour
 from provisioner.model.plan import Artifact, Plan
@@ -14,6 +17,7 @@ from provisioner.report import Reporter
 from provisioner.settings import values
 from provisioner.settings.model import Settings
 from provisioner.sources.builds import BuildReader
+from provisioner.sources.folders import Folders
 from provisioner.sources.indexes import Indexes
 from provisioner.sources.offers import Link, Offer, wheel_offers
 from provisioner.sources.pages import digest_in, join
@@ -39,11 +43,34 @@ class Catalog:
         essential = settings.source in ("pytorch", "zip")
         self.site = PytorchSite(settings.pytorch_url, http, reporter, essential=essential)
         self.indexes = Indexes(settings, http, self.site, reporter)
+        self.folders = Folders(settings.unpacked)
         self._chosen: dict[str, str] = {}
 
     @property
     def downloaded_bytes(self) -> int:
         return self._http.received
+
+    def given(self) -> Offer:
+        """The archive or folder that the settings name."""
+        if self._settings.unpacked and (offer := self._from_folder("torch")):
+            return offer
+        link = archive_link(self._settings.archive or "")
+        return Offer(
+            Artifact("libtorch", "0", link.filename, "archive", sha256=link.sha256),
+            link,
+            Version("0"),
+            "--archive",
+        )
+
+    def installed(self, project: str, pinned: SpecifierSet | None) -> Offer | None:
+        """What torch pins, if it lies beside the given torch. A compiler's parts must all be of one release."""
+        offer = self._from_folder(project) if pinned is not None else None
+        return offer if offer and pinned is not None and pinned.contains(offer.version, True) else None
+
+    def _from_folder(self, project: str) -> Offer | None:
+        if local := self.folders.find(project):
+            self.reader.known[local.offer.artifact] = local.build
+        return local and local.offer
 
     def found(self, project: str) -> list[Offer]:
         """The project's wheels in find-links."""
@@ -104,7 +131,7 @@ class Catalog:
 
     def _places(self, artifact: Artifact, plan: Plan) -> Iterator[Link]:
         """Lazily, so that a later source is not contacted when an earlier one has the file."""
-        if self._settings.archive:
+        if self._settings.archive and not self._settings.unpacked:
             yield archive_link(self._settings.archive)
         yield from self.indexes.found()
         site_allowed = artifact == plan.torch and self._settings.source != "index"
@@ -130,6 +157,8 @@ class Catalog:
     def _conda_url(self, artifact: Artifact, platform: Platform) -> str:
         from rattler import Channel
 
-        folder = "noarch" if artifact.name.endswith(f"_{platform.conda_folder}") else platform.conda_folder
+        # A package for a target runs anywhere, unless it holds that target's own programs.
+        is_data = artifact.name.endswith(f"_{platform.conda_folder}") and "_impl_" not in artifact.name
+        folder = "noarch" if is_data else platform.conda_folder
         channel = self._settings.conda_url or Channel("conda-forge").base_url
         return join(channel, f"{folder}/{quote(artifact.filename)}")

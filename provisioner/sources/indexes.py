@@ -53,6 +53,9 @@ class Indexes:
                     break
         if indexes and all(index in self.failed for index in indexes):
             raise self.failed[indexes[0]]
+        if not (groups or pinned) and self.follow_installer:
+            others = self._in_reach(self._setup.last_resorts)
+            groups, indexes = [self._links((index, project)) for index in others], indexes + others
         for index in filter(self.failed.__contains__, indexes):
             self._warn_of(index)
         return [[link for links in groups for link in links]] if strategy == BEST_MATCH else groups

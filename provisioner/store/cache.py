@@ -11,11 +11,13 @@ from pathlib import Path
 
 from provisioner.errors import ProvisionError, writing_to
 from provisioner.model import flavour
-from provisioner.model.plan import PROFILES, Plan
+from provisioner.model.plan import TOOL_KINDS, Plan
 from provisioner.store import flock
 from provisioner.store.facts import FACTS, Facts, looks_whole, read_facts
 
-TREE_NAME = re.compile(rf"(nvcc|\d[\w.]*)-({flavour.PATTERN})-[a-z]+-\w+(-full|-build)?-[0-9a-f]{{12}}")
+TREE_NAME = re.compile(
+    rf"(gcc|(nvcc|cuda|\d[\w.]*)-({flavour.PATTERN}))-[a-z]+-\w+(-full|-build|-lean(-[a-z]+)*)?-[0-9a-f]{{12}}"
+)
 
 
 class Cache:
@@ -34,14 +36,16 @@ class Cache:
     def is_writable(self) -> bool:
         return os.access(self.locks, os.W_OK) or not self.locks.exists()
 
-    def prefix(self, plan: Plan, profile: str) -> Path:
-        return self.prefixes / plan.prefix_name(profile)
+    def tree(self, plan: Plan, kind: str) -> Path:
+        return (self.toolkits if kind in TOOL_KINDS else self.prefixes) / plan.tree_name(kind)
 
     def trees_of(self, plan: Plan) -> dict[str, Path]:
-        """Every tree that a plan can give, by its kind: a profile, or "nvcc"."""
-        return {profile: self.prefix(plan, profile) for profile in PROFILES} | {
-            "nvcc": self.toolkits / plan.toolkit_name
-        }
+        """By kind, the trees of this plan that are here, whole or not."""
+        start, end = plan.prefix_name("*").split("*")
+        profiles = [
+            tree.name[len(start) : -len(end)] for tree in sorted(self.prefixes.glob(f"{start}*{end}"))
+        ]
+        return {kind: tree for kind in (*profiles, *TOOL_KINDS) if (tree := self.tree(plan, kind)).exists()}
 
     def trees(self) -> list[Path]:
         """Every prefix and compiler tree, damaged ones included."""

@@ -17,7 +17,7 @@ FACTS = "provision.json"
 @dataclass(frozen=True)
 class Facts:
     plan: Plan
-    profile: str  # "full", "build", or "nvcc" for a compiler's tree
+    profile: str  # a profile's name, or the kind of a compiler's tree
     # The archives that were used: name, version, filename, sha256, record_sha256, pass and needed_by.
     artifacts: list[dict[str, Any]]
     # Sizes of the paths that every run checks, so that a deleted library is noticed.
@@ -28,6 +28,8 @@ class Facts:
     libraries: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Where pip's install of the same wheels puts each library, relative to site-packages.
     site_folders: dict[str, str] = field(default_factory=dict)
+    # In a lean prefix, the group of each library that is only a replacement.
+    replaced: dict[str, str] = field(default_factory=dict)
 
     def to_text(self) -> str:
         return json.dumps({**vars(self), "format": 1, "plan": self.plan.to_json()}, indent=1, sort_keys=True)
@@ -36,7 +38,7 @@ class Facts:
 def read_facts(tree: Path) -> Facts | None:
     """None if the file is missing or damaged. Keys that a later release added are passed over."""
     try:
-        data = json.loads((tree / FACTS).read_bytes())
+        data = {"replaced": {}, **json.loads((tree / FACTS).read_bytes())}
         known = {name: data[name] for name in Facts.__dataclass_fields__}
         return Facts(**{**known, "plan": Plan.from_json(data["plan"])})
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from provisioner.model.plan import PROFILES
+from provisioner.model.plan import TOOL_KINDS
 from provisioner.report import Reporter
 from provisioner.store import flock
 from provisioner.store.cache import TREE_NAME, Cache, entries, read_request
@@ -147,5 +147,5 @@ def _orphaned_files(cache: Cache, names: set[str], now: float) -> Iterator[Path]
         with suppress(FileNotFoundError):
             plan = read_request(request)
             is_old = now - request.stat().st_mtime > RECENT_SECONDS
-            if is_old and (plan is None or names.isdisjoint(map(plan.prefix_name, PROFILES))):
+            if is_old and (plan is None or cache.trees_of(plan).keys() <= set(TOOL_KINDS)):
                 yield request

@@ -20,6 +20,7 @@ class Logins:
         self._reporter, self._uses_keyring = reporter, uses_keyring
         self._sources: list[httpx.URL] = []
         self._asked: dict[httpx.URL, bool] = {}
+        self._from_keyring_by_host: dict[tuple[str, str, int], tuple[str, str]] = {}
         self._one_prompt = threading.Lock()
         self._known: dict[tuple[tuple[str, str, int], str], tuple[str, str]] = {}  # by origin and path
 
@@ -45,6 +46,7 @@ class Logins:
                 )
                 if login:
                     self._known = {**self._known, (origin(source), source.path): login}
+                    self._from_keyring_by_host[origin(source)] = login
                 self._asked[source] = bool(login)
             return self._asked[source]
 
@@ -75,6 +77,13 @@ class Logins:
             here, key=lambda path: (len(os.path.commonpath([path, url.path])), -len(path)), default=""
         )
         login = here.get(nearest)
+        if (
+            login
+            and not login[1]
+            and (kept := self._from_keyring_by_host.get(origin(url)))
+            and kept[0] == login[0]
+        ):
+            login = kept
         if login in (None, (user, "")) and (user or password):
             login = user, password or ""
         if login:

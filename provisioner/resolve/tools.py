@@ -1,0 +1,35 @@
+"""The parts of a Plan that only compiling needs: the rest of CUDA_HOME, and the host compiler."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from provisioner.errors import Unavailable
+from provisioner.model.plan import Artifact, Plan, short_hash
+from provisioner.settings.toml import read_toml
+from provisioner.store.cache import Cache
+
+
+def extras_key(plan: Plan) -> str:
+    """Under this the cache remembers the plan with its extras, wherever the plan itself came from."""
+    return short_hash(["extras", plan.prefix_name("full"), plan.tree_name("nvcc")])
+
+
+def as_remembered(plan: Plan, cache: Cache, *, with_extras: bool = True, with_gcc: bool = False) -> Plan:
+    if with_extras and plan.extras is None and (known := cache.recall(extras_key(plan))):
+        plan = replace(plan, extras=known.extras)
+    return replace(plan, gcc=_gcc_packages(plan)) if with_gcc and not plan.gcc else plan
+
+
+def with_gcc(plan: Plan) -> Plan:
+    if not (packages := plan.gcc or _gcc_packages(plan)):
+        raise Unavailable(
+            f"We have no host compiler for {plan.platform}.", "Install the system's, and leave out --gcc."
+        )
+    return replace(plan, gcc=packages)
+
+
+def _gcc_packages(plan: Plan) -> tuple[Artifact, ...]:
+    rows = read_toml(Path(__file__).with_name("conda_gcc.toml")).get(plan.platform.name, ())
+    return tuple(Artifact.from_conda(*row) for row in rows)

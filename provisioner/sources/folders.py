@@ -1,0 +1,157 @@
+"""A libtorch that lies unpacked on this machine, and the NVIDIA wheels that are installed beside it."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from provisioner import libraries
+from provisioner.archive.folder import Folder
+from provisioner.errors import Unavailable, UsageError
+from provisioner.model.plan import FOLDER_SUFFIX, Artifact
+from provisioner.settings.unpacked import UnpackedTorch
+from provisioner.sources.builds import Build, parse_requirements
+from provisioner.sources.memo import Memo
+from provisioner.sources.offers import Link, Offer
+from provisioner.transfer.files import Keep, LocalFile
+
+
+class Local(NamedTuple):
+    offer: Offer
+    build: Build
+    folder: Folder
+
+
+class Folders:
+    def __init__(self, torch: UnpackedTorch | None) -> None:
+        self._torch = torch
+        self.find = Memo(self._find)
+
+    def holding(self, artifact: Artifact) -> Folder:
+        local = self.find(artifact.name)
+        if local is None or local.folder.sha256 != artifact.sha256:
+            raise Unavailable(
+                f"{artifact.name} {artifact.version} came from a folder that is gone or has changed.",
+                "Name it with --archive or activate its environment, or add --upgrade to take it as it is now.",
+            )
+        return local.folder
+
+    def _find(self, project: str) -> Local | None:
+        if self._torch and project in ("torch", "libtorch"):
+            return self._libtorch(self._torch)
+        distribution = self._distributions.get(project)
+        return _nvidia_wheel(project, distribution) if distribution else None
+
+    @cached_property
+    def _distributions(self) -> dict[str, importlib.metadata.Distribution]:
+        sites = [str(self._torch.path.parent)] if self._torch and self._torch.is_package else []
+        found = importlib.metadata.distributions(path=sites)
+        return {canonicalize_name(each.metadata["Name"]): each for each in found if each.metadata["Name"]}
+
+    def _libtorch(self, torch: UnpackedTorch) -> Local:
+        top = "torch" if torch.is_package else "libtorch"
+        files = {
+            f"{top}/{name}": path
+            for inner in ("lib", "include", "share/cmake")
+            for name, path in _walk(torch.path, inner)
+        }
+        files |= {
+            f"{top}/{path.name}": path
+            for path in torch.path.iterdir()
+            if path.is_file() and path.suffix != ".py"
+        }
+        if torch.is_package:
+            files |= {
+                "torch/version.py": torch.path / "version.py",
+                **dict(_walk(torch.path.parent, "torch.libs")),
+            }
+            files |= {f"torch/{name}": path for name, path in _walk(torch.path, ".dylibs")}
+        # Static libraries are no part of a prefix, and a build folder has gigabytes of them.
+        files = {
+            name: path
+            for name, path in files.items()
+            if "/lib/" not in name or libraries.is_shared(path.name)
+        }
+        with ThreadPoolExecutor(4) as pool:
+            digest = _digest(dict(zip(files, pool.map(_sha256, files.values()), strict=True)))
+        metadata = self._distributions.get("torch")
+        files |= {
+            name: path
+            for name, path in (_files_of(metadata) if metadata else {}).items()
+            if ".dist-info/" in name
+        }
+        try:
+            version = Version(torch.identity.version).public
+        except InvalidVersion:
+            raise UsageError(
+                f"{torch.path} gives its version as {torch.identity.version[:80]!r}.", "Correct it."
+            ) from None
+        suffix = ".dylib" if f"{top}/lib/libtorch_cpu.dylib" in files else ".so"
+        requires = parse_requirements(metadata.requires or ()) if metadata else ()
+        build = Build(version, torch.identity.flavour, requires, torch.is_package, suffix)
+        return _local(top, build, Folder(files, digest), torch.path)
+
+
+def _nvidia_wheel(project: str, distribution: importlib.metadata.Distribution) -> Local | None:
+    """Its RECORD stands for its contents, which are gigabytes. Nobody builds these for themselves."""
+    files = _files_of(distribution)
+    recorded = {
+        str(file): file.hash.value
+        for file in distribution.files or ()
+        if file.hash and ".dist-info/" not in str(file)
+    }
+    if not files or not recorded.keys() <= files.keys():
+        return None  # It has lost files, so the index's serves.
+    build = Build(Version(distribution.version).public, None, parse_requirements(distribution.requires or ()))
+    hashes = {name: f"{value} {files[name].stat().st_size}" for name, value in recorded.items()}
+    return _local(project, build, Folder(files, _digest(hashes)), Path(str(distribution.locate_file(""))))
+
+
+def _local(project: str, build: Build, folder: Folder, path: Path) -> Local:
+    filename = f"{project.replace('-', '_')}-{build.version}{FOLDER_SUFFIX}"
+    artifact = Artifact(project, build.version, filename, "archive", 0, folder.sha256)
+    return Local(
+        Offer(artifact, Link(filename, path.as_uri()), Version(build.version), str(path)), build, folder
+    )
+
+
+def _files_of(distribution: importlib.metadata.Distribution) -> dict[str, Path]:
+    files = {str(file): Path(file.locate()) for file in distribution.files or ()}
+    return {name: path for name, path in files.items() if path.is_file()}
+
+
+def _walk(root: Path, inner: str) -> Iterator[tuple[str, Path]]:
+    """Through links, by which conda's torch reaches its headers."""
+    seen = set()
+    for folder, subfolders, names in os.walk(root / inner, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = [] if inner == "lib" else sorted(subfolders)
+        yield from (
+            (str(path.relative_to(root)), path)
+            for name in sorted(names)
+            if (path := Path(folder, name)).is_file()
+        )
+
+
+def _sha256(path: Path) -> str:
+    file = LocalFile(path)
+    try:
+        return file.hash()
+    finally:
+        file.close(Keep.EVERYTHING)
+
+
+def _digest(hashes: dict[str, str]) -> str:
+    return hashlib.sha256(ascii(sorted(hashes.items())).encode()).hexdigest()
