@@ -1,17 +1,16 @@
 """The projects under hooks/, built with the real tools and run under `env -i`."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 
-from support.commands import dynamic_section, json_of, needs, prefix_of, provision, run, run_bare
+from support.commands import dynamic_section, json_of, needs, provision, run, run_bare
 from support.real import (
     CPU_BUILD,
     CUDA_BUILD,
-    build_cargo_example,
     build_cmake_example,
+    check_linkage,
     device_code,
     selecting,
 )
@@ -19,13 +18,6 @@ from support.real import (
 both_builds = pytest.mark.parametrize(
     "build", [pytest.param(CPU_BUILD, marks=pytest.mark.ci), CUDA_BUILD], ids="-".join
 )
-
-
-def check_linkage(program, output, build):
-    assert output.endswith(f"CUDA is {'not ' if build[1] == 'cpu' else ''}linked\n")
-    rpath = re.search(r"\(RPATH\).*\[(.*)\]", dynamic_section(program))[1].split(":")
-    assert [folder for folder in rpath if "provision-v1" in folder] == [f"{prefix_of(*selecting(build))}/lib"]
-    assert json_of("doctor", program)["faults"] == []
 
 
 @needs("cmake")
@@ -68,15 +60,6 @@ def test_pkg_config(tool, build, example):
     output = run_bare(project / "fit_line")
     assert output.startswith("y = 3.000 x -2.000\n")
     check_linkage(project / "fit_line", output, build)
-
-
-@needs("cargo")
-@both_builds
-def test_cargo(build, example, python_with):
-    program, arguments, from_python = build_cargo_example(example("cargo"), build, python_with)
-    output = run_bare(program, *arguments)
-    assert json.loads(output.splitlines()[0]) == pytest.approx(from_python, abs=1e-7)
-    check_linkage(program, output, build)
 
 
 @needs("cabal", "ghc")

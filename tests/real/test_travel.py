@@ -1,5 +1,6 @@
 """Real caches and bundles, moved to where there is no network, no cache, or next to nothing."""
 
+import json
 import os
 import shutil
 import sys
@@ -18,6 +19,7 @@ from support.real import (
     check_probe_output,
     device_code,
     selecting,
+    write_model,
 )
 
 
@@ -106,33 +108,43 @@ def minimal_root(shared_cache):
     return root
 
 
-@needs("cmake", "cargo")
+@pytest.fixture
+def in_minimal_root(minimal_root):
+    """Moves a bundle there. Gives its path inside, and a command prefix that runs there under `env -i`."""
+    moved = minimal_root / f"opt/bundle-{os.getpid()}"
+
+    def move(bundle):
+        shutil.move(bundle, moved)
+        # The loader reads $ORIGIN from /proc, which a container has too.
+        enter = ("unshare", "--pid", "--fork", f"--root={minimal_root}", "--mount-proc", "env", "-i")
+        return Path("/opt", moved.name), enter
+
+    yield move
+    shutil.rmtree(moved, ignore_errors=True)
+
+
+@needs("cmake")
 @pytest.mark.parametrize("build", [CPU_BUILD, CUDA_BUILD], ids="-".join)
-def test_bundles_run_in_a_minimal_root(build, example, python_with, minimal_root, tmp_path, monkeypatch):
+def test_bundles_run_in_a_minimal_root(build, example, python_with, in_minimal_root, tmp_path, monkeypatch):
     monkeypatch.setenv("LIBTORCH_HOME", str(tmp_path / "cache"))
-    examples = [
-        build_cmake_example(example("cmake"), build, python_with),
-        build_cargo_example(example("cargo"), build, python_with)[:2],
-    ]
-    before = [run_bare(program, *arguments) for program, arguments in examples]
-    programs = [*(program for program, _ in examples), build_probe(build, tmp_path)]
-    for program in programs[:2]:
-        print(f"{program.name}: {json_of('bundle', program, '-o', 'x', '--dry-run')['bytes'] / 1e6:.0f} MB")
+    program, (data,) = build_cmake_example(example("cmake"), build, python_with)
+    expected = run_bare(program, data)
+    print(f"{program.name}: {json_of('bundle', program, '-o', 'x', '--dry-run')['bytes'] / 1e6:.0f} MB")
     print(run("du", "-sh", "--si", prefix_of(*selecting(build))).stdout)
-    provision("bundle", *programs, "-o", "bundle")
+    provision("bundle", program, build_probe(build, tmp_path), "-o", "bundle")
     shutil.rmtree(tmp_path / "cache")
 
-    moved = Path(shutil.move("bundle", minimal_root / f"opt/bundle-{os.getpid()}"))
-    inside = f"/opt/{moved.name}"
-    # The loader reads $ORIGIN from /proc, which a container has too.
-    enter = ("unshare", "--pid", "--fork", f"--root={minimal_root}", "--mount-proc", "env", "-i")
-    try:
-        for (program, (data, *numbers)), expected in zip(examples, before, strict=True):
-            shutil.copy(data, moved)
-            assert (
-                run(*enter, f"{inside}/bin/{program.name}", f"{inside}/{data.name}", *numbers).stdout
-                == expected
-            )
-        check_probe_output(run(*enter, f"{inside}/bin/probe").stdout, build[1], Path(inside, "lib"))
-    finally:
-        shutil.rmtree(moved)
+    shutil.copy(data, "bundle")
+    inside, enter = in_minimal_root("bundle")
+    assert run(*enter, inside / "bin" / program.name, inside / data.name).stdout == expected
+    check_probe_output(run(*enter, inside / "bin/probe").stdout, build[1], inside / "lib")
+
+
+@needs("cargo")
+def test_a_bundle_of_tch_runs_in_a_minimal_root(example, python_with, in_minimal_root, tmp_path):
+    """tch wants another torch than the other examples, so it has a bundle of its own."""
+    provision("bundle", build_cargo_example(example("cargo"), "cpu"), "-o", "bundle")
+    (model, *numbers), from_python = write_model(tmp_path / "bundle", python_with)
+    inside, enter = in_minimal_root("bundle")
+    output = run(*enter, inside / "bin/infer", inside / model.name, *numbers).stdout
+    assert json.loads(output.splitlines()[0]) == from_python

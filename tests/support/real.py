@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
+from packaging.version import Version
 
-from support.commands import MACHINE, REPOSITORY, provision, run
+from support.commands import MACHINE, REPOSITORY, dynamic_section, json_of, prefix_of, provision, run
 
 IS_X86 = MACHINE == "x86_64"
 # PyPI's aarch64 wheels are cpu builds up to 2.10, so there the nearest CUDA build is 2.13.0 cu130.
@@ -65,6 +66,13 @@ def check_probe_output(output, flavour, library_dir):
         assert any(re.match(r"libcudnn_(graph|ops)", path.name) for path in loaded)
 
 
+def check_linkage(program, output, build):
+    assert output.endswith(f"CUDA is {'not ' if build[1] == 'cpu' else ''}linked\n")
+    rpath = re.search(r"\(RPATH\).*\[(.*)\]", dynamic_section(program))[1].split(":")
+    assert [folder for folder in rpath if "provision-v1" in folder] == [f"{prefix_of(*selecting(build))}/lib"]
+    assert json_of("doctor", program)["faults"] == []
+
+
 def build_cmake_example(project, build, python_with):
     """The installed program, and its arguments."""
     provision("exec", *selecting(build), "--", "cmake", "-B", "build", cwd=project)
@@ -74,9 +82,21 @@ def build_cmake_example(project, build, python_with):
     return project / "installed/bin/read_checkpoint", [project / "checkpoint.pt"]
 
 
-def build_cargo_example(project, build, python_with):
-    """The program, its arguments, and what Python computes for them."""
-    provision("exec", *selecting(build), "--", "cargo", "build", "--offline", cwd=project)
-    arguments = [project / "model.pt", "0.5", "-1", "2"]
-    from_python = run(python_with(CPU_BUILD[0]), "write_model.py", *arguments, cwd=project).stdout
-    return project / "target/debug/infer", arguments, json.loads(from_python)
+def build_cargo_example(project, flavour):
+    """The program. Its torch is left to the project's provision.toml."""
+    wanted = re.search(r'rust-version = "(.*)"', (project / "Cargo.toml").read_text())[1]
+    for tool in ("cargo", "rustc"):
+        found = re.search(r"\d+\.\d+", run(tool, "--version").stdout)[0]
+        if Version(found) < Version(wanted):
+            pytest.skip(f"hooks/{project.name} needs Rust {wanted} or newer, and {tool} is {found}")
+    command = ("cargo", "build", "--message-format=json-render-diagnostics")
+    messages = provision("exec", "--flavour", flavour, "--", *command, cwd=project).stdout.splitlines()
+    (program,) = filter(None, (json.loads(message).get("executable") for message in messages))
+    return Path(program)
+
+
+def write_model(folder, python_with):
+    """The arguments that name a model and an input, and what Python computes for them."""
+    arguments = [folder / "model.pt", "0.5", "-1", "2"]
+    output = run(python_with(CPU_BUILD[0]), REPOSITORY / "hooks/cargo/write_model.py", *arguments).stdout
+    return arguments, pytest.approx(json.loads(output), abs=1e-6)
