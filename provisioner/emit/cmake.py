@@ -44,6 +44,11 @@ def preload_file(flags: BuildFlags, hooks: Path) -> str:
     if flags.cuda_home:
         entries["CMAKE_CUDA_COMPILER"] = "FILEPATH", flags.cuda_home / "bin/nvcc"
         entries["CUDAToolkit_ROOT"] = "PATH", flags.cuda_home
+    if flags.gcc_home:
+        entries["CMAKE_C_COMPILER"] = "FILEPATH", flags.gcc_home / "bin/gcc"
+        entries["CMAKE_CXX_COMPILER"] = "FILEPATH", flags.gcc_home / "bin/g++"
+        if flags.cuda_home:
+            entries["CMAKE_CUDA_HOST_COMPILER"] = entries["CMAKE_CXX_COMPILER"]
     lines = (
         f'set({name} {quoting.cmake(path)} CACHE {kind} "" FORCE)' for name, (kind, path) in entries.items()
     )
@@ -80,7 +85,7 @@ def _cuda_facts(flags: BuildFlags) -> Variables:
     return {
         "_torch_cuda_version": [dotted(plan.flavour.version)],
         "_torch_cuda_major": [plan.flavour.major],
-        "_torch_toolkit_name": [plan.toolkit_name.rpartition("-")[0]],
+        "_torch_toolkit_names": [plan.tree_name(kind).rpartition("-")[0] for kind in ("cuda", "nvcc")],
         "_torch_supported": _spelled(Architecture(10 * major + minor) for major, minor in supported),
         "_torch_nvcc_default": [52 if plan.flavour.major < 13 else 75],
         "_torch_family_names": FAMILIES.keys(),
