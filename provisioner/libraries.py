@@ -111,6 +111,11 @@ def component_of_project(project: str) -> str:
     return re.sub(r"^nvidia-|-cu\d+$", "", project)
 
 
+def comes_with_torch(filename: str) -> bool:
+    """Whether it is torch's, or one of NVIDIA's whose version torch pins."""
+    return is_torch(filename) or component_of_library(filename) not in (None, *NOT_TORCHS)
+
+
 def group_of(component: str | None) -> str | None:
     return next((group for group, components in GROUPS.items() if component in components), None)
 

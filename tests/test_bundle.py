@@ -91,3 +91,91 @@ def test_a_damaged_or_foreign_library_is_not_shipped(main):
         file.write(b"stripped")
     assert "verify --repair" in error_of("bundle", main, "-o", "out")
     assert not list(Path().glob("*out*"))
+
+
+OPENER = """#include <dlfcn.h>
+#include <stdio.h>
+int main(int count, char** words) {
+  void* plugin = dlopen(words[1], RTLD_NOW);
+  if (!plugin) return puts(dlerror());
+  printf("%d\\n", ((int (*)(void))dlsym(plugin, "answer"))());
+}"""
+ANSWER = "int torch_answer(void); int answer(void) { return torch_answer(); }"
+
+
+def opener(lib, needed):
+    return write("opener", library(None, (needed,), source=OPENER, program=True, path=lib))
+
+
+def test_a_plugin_finds_its_needs_in_the_program_that_can_serve_it(main, cache):
+    lib = prefix_of() / "lib"
+    needs = ("libc10.so", "libtorch_cpu.so", "libnvrtc.so.12")
+    plugin = write("plugin.so", library("plugin.so", needs, source=ANSWER, search=None))
+    programs = write("helper", program([])), opener(lib, "libtorch.so")
+    assert json_of("doctor", programs[1], plugin)["faults"] == []
+    assert "only the first" in error_of("doctor", *programs, status=2)
+    assert "plugin.so cannot start without libnvrtc.so.12" in error_of(
+        "bundle", *programs, plugin, "-o", "out", "--exclude", "nvrtc", status=2
+    )
+    assert cli("bundle", plugin, *programs, "-o", "out").stderr == ""
+    assert Path("out/lib/libnvrtc-builtins.so.12.8").exists()
+
+    other = write("other.so", library("other.so", ("libc10.so",), path=prefix_of("--flavour", "cpu") / "lib"))
+    assert "holds one libtorch" in error_of("bundle", programs[1], other, "-o", "out")
+    newer = write(
+        "newer.so", library("newer.so", needs, source=ANSWER.replace("torch_a", "torch_new_a"), search=None)
+    )
+    assert (
+        "newer.so needs torch_new_answer" in cli("bundle", programs[1], newer, "-o", "x", "--dry-run").stderr
+    )
+    assert [fault["kind"] for fault in json_of("doctor", programs[1], newer, status=1)["faults"]] == [
+        "missing-symbol"
+    ]
+    shutil.rmtree(cache)
+    assert run_bare("out/bin/opener", "plugin.so") == "42\n"
+
+
+def test_a_bundle_of_a_cut_serves_what_asks_for_libtorch_later(main, cache):
+    cli("bundle", opener(prefix_of("--flavour", "cpu") / "lib", "libtorch_cpu.so"), "-o", "out")
+    shutil.rmtree(cache)
+    late = write("late.so", library("late.so", ("libtorch.so",), source=ANSWER, search=None))
+    assert run_bare("out/bin/opener", late) == "42\n"
+
+
+def test_include_carries_a_system_library_with_what_it_needs(main):
+    serve = write("serve", program(["libtorch.so", "libstdc++.so.6"], path=prefix_of() / "lib"))
+    assert "libstdc++.so.6" in json_of("bundle", serve, "-o", "out")["system_libraries"]
+    # The program does not link the second, and may open it itself.
+    report = json_of("bundle", serve, "-o", "out", "--include", "stdc++", "--include", "libz.so.1")
+    assert report["included"] == ["libstdc++.so.6", "libz.so.1"]
+    assert (
+        "libgcc_s.so.1" in report["system_libraries"] and "libstdc++.so.6" not in report["system_libraries"]
+    )
+    loaded, missing = loaded_by_the_real_loader(Path("out/bin/serve").absolute())
+    assert not missing and Path("out/lib/libstdc++.so.6").absolute() in loaded
+    assert "must match the target's loader" in error_of(
+        "bundle", serve, "-o", "x", "--include", "libc", status=2
+    )
+    assert "names no library" in error_of("bundle", serve, "-o", "x", "--include", "libnone.so.1", status=2)
+
+
+def test_a_library_that_torch_does_not_bring_is_the_users_own(main):
+    serve = write("serve", program(["libtorch.so", "libnppc.so.12"], path=f"{prefix_of()}/lib:$ORIGIN/npp"))
+    (fault,) = json_of("doctor", serve, status=1)["faults"]
+    assert "pip install nvidia-npp-cu12" in fault["fix"]
+    write("npp/libnppc.so.12", library("libnppc.so.12"))
+    assert json_of("doctor", serve)["faults"] == []
+    assert "lib/libnppc.so.12" in json_of("bundle", serve, "-o", "out")["files"]
+
+
+def test_a_bundle_of_a_lean_prefix_keeps_its_replacements_and_doctor_names_them(main, cache):
+    def notes(binary):
+        return {note["kind"]: note["message"] for note in json_of("doctor", binary)["notes"]}
+
+    assert "lean-prefix" not in notes(main)
+    lean = build_main("--profile", "lean", name="lean")
+    assert "libcusparse.so.12 (--with sparse)" in notes(lean)["lean-prefix"]
+    assert json_of("bundle", lean, "-o", "out")["replaced"]["libcusparse.so.12"] == "sparse"
+    shutil.rmtree(cache)
+    assert run_bare("out/bin/lean") == "42 cuda=1\n"
+    assert "libcusparse.so.12 (--with sparse)" in notes("out/bin/lean")["lean-prefix"]

@@ -3,67 +3,142 @@
 from __future__ import annotations
 
 import shlex
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from provisioner import libraries
+from provisioner.archive.pt2 import mismatch
+from provisioner.bundle.inputs import Host, load_hosts
 from provisioner.elf.linkage import follow_dlopen, is_optional
 from provisioner.elf.loader import Node, Process, Rule
+from provisioner.elf.plugins import lacking_symbols, needs_of
 from provisioner.elf.reader import dynamic_strings, glibc_needed
 from provisioner.elf.stub import is_stub
 from provisioner.errors import ProvisionError, UsageError
-from provisioner.store.facts import read_facts
+from provisioner.store.facts import Facts, read_facts
 
 _SYSTEM_RULES = (Rule.CACHE, Rule.DEFAULT, Rule.INTERPRETER)
+# Every target has these, and its other libraries may need its own, newer copies.
+_RUNTIME = ("stdc++", "gcc_s")
 
 
 @dataclass
 class BundleContents:
     prefix: Path
-    # By their paths in the bundle. The user's own files get a new rpath; vendors' stay as they are.
+    # By their paths in the bundle. The user's own files get a new rpath; vendors' and models stay as they are.
     own: dict[str, Path] = field(default_factory=dict)
     vendor: dict[str, Path] = field(default_factory=dict)
-    # Names that the target machine must have.
+    models: dict[str, Path] = field(default_factory=dict)
+    # What the target machine must have.
     system: set[str] = field(default_factory=set)
     driver: set[str] = field(default_factory=set)
+    glibc: tuple[int, ...] = ()
     excluded: dict[str, str] = field(default_factory=dict)  # and what may stop working
-
-    @property
-    def glibc(self) -> tuple[int, ...]:
-        return max(
-            glibc_needed(dynamic_strings(path)) for path in (*self.own.values(), *self.vendor.values())
-        )
+    included: set[str] = field(default_factory=set)  # the system's libraries that are among `own`
+    replaced: dict[str, str] = field(default_factory=dict)  # a lean prefix's, and their groups
+    warnings: list[str] = field(default_factory=list)
 
 
-def gather(binaries: list[Path], patterns: list[str]) -> BundleContents:
-    # With no LD_LIBRARY_PATH: a bundle must not depend on the shell that made it.
-    processes = {binary: Process(binary) for binary in binaries}
-    prefix = _prefix_of(list(processes.values()))
-    contents, matched = BundleContents(prefix), set()
-    for binary, process in processes.items():
-        linked = set(process.nodes)
-        follow_dlopen(process)
-        dropped = {
-            node for node in process.nodes[1:] if any(_matches(node.name, pattern) for pattern in patterns)
-        }
-        matched |= {pattern for pattern in patterns for node in dropped if _matches(node.name, pattern)}
-        if needed := sorted(node.name for node in dropped & linked):
+def gather(files: list[Path], exclude: Sequence[str], include: Sequence[str] = ()) -> BundleContents:
+    with tempfile.TemporaryDirectory(prefix="provision-") as scratch:
+        hosts = load_hosts(files, Path(scratch))
+        # In a program a plugin gets that program's libtorch, whichever it was built for.
+        alone = [Process(plugin) for host in hosts for plugin in host.plugins]
+        prefix, facts = _prefix_of([*(host.process for host in hosts), *alone])
+        contents = BundleContents(prefix)
+        for host in hosts:
+            _check_opened(host, contents)
+            _add_host(host, exclude, include, contents)
+        models = [node.path for host in hosts for node in host.models if node.path]
+        binaries = {*contents.own.values(), *contents.vendor.values(), *models}
+        contents.glibc = max(glibc_needed(dynamic_strings(path)) for path in binaries)
+
+    names = [node.name for host in hosts for node in host.process.nodes[1:]]
+    for option, patterns in (("--exclude", exclude), ("--include", include)):
+        for pattern in patterns:
+            if not any(_matches(name, pattern) for name in names):
+                raise UsageError(
+                    f"{option} {pattern} names no library of this bundle.", "See them with --dry-run."
+                )
+    # In a cut it is a link, so no program names it. Models and plugins that come later do.
+    if (link := prefix / "lib/libtorch.so").resolve() in contents.vendor.values():
+        contents.vendor["lib/libtorch.so"] = link.resolve()
+    contents.replaced = {
+        name: group for name, group in facts.replaced.items() if f"lib/{name}" in contents.vendor
+    }
+    contents.system -= contents.included
+    return contents
+
+
+def _check_opened(host: Host, contents: BundleContents) -> None:
+    for model in host.models:
+        if problem := mismatch(host.process, model):
+            if problem.fix:
+                raise ProvisionError(problem.message, problem.fix)
+            contents.warnings.append(problem.message)
+    for plugin in host.plugins.values():
+        if lacking := lacking_symbols(host.process, plugin):
+            # A plugin may get them from one that the user did not name, or from Python.
+            contents.warnings.append(
+                f"{plugin.name} needs {lacking[0]}, which nothing in this bundle defines."
+            )
+
+
+def _add_host(host: Host, exclude: Sequence[str], include: Sequence[str], contents: BundleContents) -> None:
+    process = host.process
+    linked = set(process.nodes)
+    follow_dlopen(process)
+    carried = _carried(process, include)
+    dropped = {node for node in process.nodes[1:] if any(_matches(node.name, pattern) for pattern in exclude)}
+    for named in host.named if dropped & linked else ():
+        if needed := sorted(node.name for node in dropped.intersection(needs_of(process, [named]))):
             raise UsageError(
-                f"{binary.name} cannot start without {', '.join(needed)}.",
+                f"{named.name} cannot start without {', '.join(needed)}.",
                 "Only what is opened with dlopen can be excluded. For a small bundle, build with --flavour cpu.",
             )
-        kept = _reachable(process, dropped)
-        for node in process.nodes:
-            if node in kept:
-                _place(node, prefix, contents)
-            elif node.path and node.path.resolve().parent == prefix / "lib":
-                contents.excluded[node.name] = _purpose(node)
-    if unmatched := sorted(set(patterns) - matched):
-        raise UsageError(
-            f"--exclude {unmatched[0]} names no library of this bundle.", "See them with --dry-run."
-        )
-    return contents
+    kept = _reachable(process, [*host.named, *(node for node in carried if node.opened)], dropped)
+    for node in process.nodes:
+        if node in host.models:
+            _add(contents.models, f"models/{node.name}", host.models[node])
+        elif node in kept and node in carried:
+            _add_own(node, contents)
+            contents.included.add(node.name)
+        elif node in kept:
+            _place(node, contents)
+        elif node.path and node.path.resolve().parent == contents.prefix / "lib":
+            contents.excluded[node.name] = _purpose(node)
+    # One file may be asked for by several names.
+    for name in (name for node in kept if node.elf for name in node.elf.needed):
+        if (need := process.loaded_as(name)) and "/" not in name:
+            for files in (contents.vendor, contents.own):
+                if source := files.get(f"lib/{need.name}"):
+                    files.setdefault(f"lib/{name}", source)
+
+
+def _carried(process: Process, patterns: Sequence[str]) -> list[Node]:
+    """The system's libraries that --include names, and those that they need."""
+    for name in patterns:  # A file name may be that of a library which the program opens itself.
+        is_new = libraries.is_shared(name) and not any(_matches(node.name, name) for node in process.nodes)
+        if is_new and next(process.search(process.root, name), None):
+            process.dlopen(process.root, name)
+    named = [node for node in process.nodes[1:] if any(_matches(node.name, pattern) for pattern in patterns)]
+    for node in named:
+        if libraries.is_glibc(node.name) or libraries.is_driver(node.name):
+            reason = "driver" if libraries.is_driver(node.name) else "loader"
+            raise UsageError(
+                f"A bundle cannot carry {node.name}, which must match the target's {reason}.",
+                "Leave it out of --include.",
+            )
+
+    def is_carried(node: Node) -> bool:
+        is_basic = libraries.is_glibc(node.name) or libraries.is_driver(node.name)
+        is_wanted = node in named or not (is_basic or libraries.stem(node.name) in _RUNTIME)
+        return is_wanted and node.route.rule in _SYSTEM_RULES and not libraries.comes_with_torch(node.name)
+
+    return list(filter(is_carried, needs_of(process, named)))
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -71,17 +146,17 @@ def _matches(name: str, pattern: str) -> bool:
     return any(fnmatchcase(spelling, pattern) for spelling in (name, stem, f"lib{stem}", f"lib{stem}.so"))
 
 
-def _reachable(process: Process, dropped: set[Node]) -> list[Node]:
+def _reachable(process: Process, roots: list[Node], dropped: set[Node]) -> list[Node]:
     """Without the dropped libraries, those that cannot load without them, and what only those need."""
     by_name = {node.name: node for node in process.nodes}
     needs = {
-        node: [by_name[name] for name in node.elf.needed if name in by_name] if node.elf else []
+        node: list(filter(None, map(process.loaded_as, node.elf.needed))) if node.elf else []
         for node in process.nodes
     }
     unusable = set(dropped)
     while more := {node for node in process.nodes if not unusable.isdisjoint(needs[node])} - unusable:
         unusable |= more
-    kept = [process.root]
+    kept = [node for node in dict.fromkeys(roots) if node not in unusable]
     for node in kept:  # The list grows as it is walked.
         opened = [by_name[name] for name in libraries.opened_by(node.name, list(by_name))]
         kept += [
@@ -99,7 +174,7 @@ def _purpose(node: Node) -> str:
     return "what opens it"
 
 
-def _prefix_of(processes: list[Process]) -> Path:
+def _prefix_of(processes: list[Process]) -> tuple[Path, Facts]:
     name, nodes = (
         shlex.quote(str(processes[0].root.path)),
         [node for process in processes for node in process.nodes],
@@ -111,41 +186,46 @@ def _prefix_of(processes: list[Process]) -> Path:
             "Build them all against one prefix, or make a bundle for each.",
         )
     facts = read_facts(next(iter(folders)).parent) if folders else None
-    if facts is None or facts.profile != "full":
+    if facts is None or facts.profile == "build":
         raise ProvisionError(
-            f"{name} does not load libtorch from a full prefix.",
+            f"{name} does not load libtorch from a full or lean prefix.",
             f"See `provision doctor {name}`, and link it with `provision emit ldflags` or under `provision exec`.",
         )
-    return folders.pop().parent
+    return folders.pop().parent, facts
 
 
-def _place(node: Node, prefix: Path, contents: BundleContents) -> None:
+def _place(node: Node, contents: BundleContents) -> None:
     if libraries.is_driver(node.name):
         contents.driver.add(node.name)
     elif node.path and node.parent and libraries.is_glibc(node.name):
         contents.system.add(node.name)  # Whichever rule found it: it must match the target's loader.
     elif node.path is None or (node.parent and node.route.rule in _SYSTEM_RULES):
-        is_vendors = libraries.component_of_library(node.name) or libraries.is_torch(node.name)
-        if not is_optional(node) and (node.path is None or is_vendors):
+        if not is_optional(node) and (node.path is None or libraries.comes_with_torch(node.name)):
             raise _not_from_prefix(node)
         if not is_optional(node):
             contents.system.add(node.name)
-    elif node.path.resolve().parent == prefix / "lib":
+    elif node.path.resolve().parent == contents.prefix / "lib":
         contents.vendor[f"lib/{node.name}"] = node.path.resolve()
-    elif node.parent and (libraries.component_of_library(node.name) or is_stub(dynamic_strings(node.path))):
+    elif node.parent and (libraries.comes_with_torch(node.name) or is_stub(dynamic_strings(node.path))):
         raise _not_from_prefix(node)
     else:
-        assert node.elf
-        is_program = node.parent is None and (node.elf.interpreter or not libraries.is_shared(node.name))
-        place = f"{'bin' if is_program else 'lib'}/{Path(node.name).name}"
-        if "/" in node.name:
-            raise ProvisionError(
-                f"{node.name} is linked by its path, which a bundle cannot keep.", "Give it a SONAME."
-            )
-        if not contents.own.setdefault(place, node.path).samefile(node.path):
-            raise UsageError(
-                f"{contents.own[place]} and {node.path} would both be {place}.", "Rename one of them."
-            )
+        _add_own(node, contents)
+
+
+def _add_own(node: Node, contents: BundleContents) -> None:
+    assert node.elf and node.path
+    if "/" in node.name:
+        raise ProvisionError(
+            f"{node.name} is linked by its path, which a bundle cannot keep.", "Give it a SONAME."
+        )
+    is_named = node.parent is None or node.route.rule is Rule.PATH
+    is_program = is_named and (node.elf.interpreter or not libraries.is_shared(node.name))
+    _add(contents.own, f"{'bin' if is_program else 'lib'}/{node.name}", node.path)
+
+
+def _add(files: dict[str, Path], place: str, source: Path) -> None:
+    if not files.setdefault(place, source).samefile(source):
+        raise UsageError(f"{files[place]} and {source} would both be {place}.", "Rename one of them.")
 
 
 def _not_from_prefix(node: Node) -> ProvisionError:

@@ -24,7 +24,7 @@ def write_bundle(contents: BundleContents, folder: Path) -> None:
     patchelf = _find_patchelf()
     _require_ours(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    sources = {*contents.own.values(), *contents.vendor.values()}
+    sources = {*contents.own.values(), *contents.vendor.values(), *contents.models.values()}
     require_space(folder.parent, sum(path.stat().st_size for path in sources), "The bundle")
     scratch = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.tmp")
     try:
@@ -34,6 +34,9 @@ def write_bundle(contents: BundleContents, folder: Path) -> None:
             _copy_vendors(contents, contents.prefix, scratch / "new")
         for place, source in contents.own.items():
             _copy_own(patchelf, source, scratch / "new" / place)
+        for place, source in contents.models.items():
+            (scratch / "new" / place).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, scratch / "new" / place)
         _write_receipt(contents, scratch / "new")
         if folder.exists():
             folder.rename(scratch / "old")
@@ -112,6 +115,8 @@ def _write_receipt(contents: BundleContents, root: Path) -> None:
         "system_libraries": sorted(contents.system),
         "driver_libraries": sorted(contents.driver),
         "excluded": contents.excluded,
+        "included": sorted(contents.included),
+        "replaced": contents.replaced,
         "files": sorted(_files_in(root)),
     }
     (root / RECEIPT).write_text(json.dumps(receipt, indent=2) + "\n", encoding="utf-8")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from provisioner.cli.options import elf_file, json_option, settings_options
+from provisioner.cli.options import binary_file, json_option, settings_options
 from provisioner.cli.terminal import output_json, show, table, terminal
 from provisioner.report import human_size
 from provisioner.settings import values
@@ -18,26 +18,42 @@ from provisioner.settings import values
               help="A new folder, or a bundle to replace.")  # fmt: skip
 @click.option("--exclude", metavar="LIBRARY", multiple=True,
               help="Leave out a library that is opened with dlopen; a name or a pattern. May repeat.")  # fmt: skip
+@click.option("--include", metavar="LIBRARY", multiple=True,
+              help="Carry one of the system's libraries too; a name or a pattern. May repeat.")  # fmt: skip
 @click.option("--dry-run", is_flag=True, help="List the bundle, and do not write it.")
 @settings_options(())
 @json_option
 def bundle_command(
-    binaries: tuple[str, ...], folder: str, exclude: tuple[str, ...], dry_run: bool, as_json: bool
+    binaries: tuple[str, ...],
+    folder: str,
+    exclude: tuple[str, ...],
+    include: tuple[str, ...],
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
     """Write a folder that runs anywhere: programs and what they load.
+
+    BINARY is a program, or a plugin or .pt2 model that one of the programs opens.
 
     \b
     Examples:
       provision bundle build/serve -o dist/serve
       provision bundle build/serve -o dist/serve --exclude libtorch_cuda_linalg.so
+      provision bundle build/serve build/ops.so model.pt2 -o dist/serve --include openblas
     """
     from provisioner.bundle.contents import gather
     from provisioner.bundle.writer import write_bundle
     from provisioner.model.versions import dotted
 
     destination = values.path(folder, Path.cwd()).resolve()
-    contents = gather([elf_file(binary) for binary in binaries], [pattern.strip() for pattern in exclude])
-    files = {f"lib/{source.name}": source for source in contents.vendor.values()} | contents.own
+    contents = gather(
+        [binary_file(binary) for binary in binaries],
+        [pattern.strip() for pattern in exclude],
+        [pattern.strip() for pattern in include],
+    )
+    files = (
+        {f"lib/{source.name}": source for source in contents.vendor.values()} | contents.own | contents.models
+    )
     sizes = dict(
         sorted(((place, source.stat().st_size) for place, source in files.items()), key=lambda row: -row[1])
     )
@@ -47,6 +63,8 @@ def bundle_command(
     with terminal() as reporter:
         for name, purpose in contents.excluded.items():
             reporter.warn(f"without {name}, this may stop working: {purpose}.")
+        for warning in contents.warnings:
+            reporter.warn(warning)
     if as_json:
         needs = {
             "glibc": glibc,
@@ -59,6 +77,8 @@ def bundle_command(
                 "bytes": sum(sizes.values()),
                 "files": sizes,
                 "excluded": contents.excluded,
+                "included": sorted(contents.included),
+                "replaced": contents.replaced,
                 **needs,
             }
         )
@@ -70,6 +90,13 @@ def bundle_command(
         *(
             [f"For a GPU it needs NVIDIA's driver: {', '.join(sorted(contents.driver))}"]
             if contents.driver
+            else ()
+        ),
+        *(
+            [
+                f"These are a lean prefix's replacements, which abort when called: {', '.join(contents.replaced)}"
+            ]
+            if contents.replaced
             else ()
         ),
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from provisioner.cli.options import SELECTION, elf_file, json_option, settings_options
+from provisioner.cli.options import SELECTION, binary_file, json_option, settings_options
 from provisioner.cli.terminal import output_json, show, table
 from provisioner.settings.model import load_settings
 
@@ -17,32 +17,33 @@ if TYPE_CHECKING:
 
 
 @click.command("doctor")
-@click.argument("binary", required=False, type=click.Path())
+@click.argument("binaries", metavar="[BINARY [OPENED]...]", nargs=-1, type=click.Path())
 @settings_options(SELECTION)
 @json_option
-def doctor_command(binary: str | None, as_json: bool, **given: Any) -> None:
+def doctor_command(binaries: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Explain this host, or what a binary will load and what is wrong.
 
-    BINARY is a program, library or extension, and is not run. Exits with 1 if there is a fault.
+    BINARY is a program, library, extension or .pt2 model, and is not run. OPENED are the plugins and
+    models that it opens. Exits with 1 if there is a fault.
 
     \b
     Examples:
       provision doctor
       provision doctor build/train
+      provision doctor build/serve build/ops.so model.pt2
     """
     from provisioner.doctor import machine
-    from provisioner.doctor.binary import Examination
+    from provisioner.doctor.files import examine
     from provisioner.resolve.host import host_graphics
 
     settings, graphics = load_settings(given), host_graphics()
     auto = machine.describe_auto(settings)
     findings = machine.host_findings(settings, graphics, auto)
     root = None
-    if binary:
-        examination = Examination(elf_file(binary), os.environ.get("LD_LIBRARY_PATH", ""))
-        root = examination.process.root
+    if binaries:
+        root, found = examine([binary_file(binary) for binary in binaries], settings, graphics)
         # The binary's own build is what counts now, not the one that the settings would choose.
-        findings = [*(note for note in findings if not note.is_fault), *examination.findings(graphics)]
+        findings = [*(note for note in findings if not note.is_fault), *found]
     report: dict[str, Any] = {
         "host": machine.describe_host(graphics),
         "settings": machine.describe_settings(settings),

@@ -72,7 +72,8 @@ def with_version(given: dict[str, Any], version: str | None) -> dict[str, Any]:
     return {**given, "torch": version or given["torch"]}
 
 
-def elf_file(text: str) -> Path:
+def binary_file(text: str) -> Path:
+    """A program, a shared library, or a zip such as AOTInductor's .pt2."""
     import shutil
 
     path = values.path(text, Path.cwd())
@@ -81,9 +82,10 @@ def elf_file(text: str) -> Path:
     if not path.is_file():
         raise UsageError(f"{text} is not a file.", "Name a program or a shared library.")
     with open(path, "rb") as file:
-        if file.read(4) != b"\x7fELF":
+        if file.read(4) not in (b"\x7fELF", b"PK\3\4"):
             raise UsageError(
-                f"{text} is not an ELF file.", "Name a Linux program or shared library, not a script."
+                f"{text} is not an ELF file.",
+                "Name a Linux program, a shared library or a .pt2 model, not a script.",
             )
     return path
 

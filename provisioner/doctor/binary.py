@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 from provisioner import libraries
+from provisioner.archive.pt2 import ModelPackage, mismatch
 from provisioner.doctor.findings import Finding
+from provisioner.doctor.lean import lean_notes
 from provisioner.doctor.machine import gpu_findings
 from provisioner.doctor.symbols import SymbolChecks
 from provisioner.elf.linkage import follow_dlopen, is_optional
 from provisioner.elf.loader import Node, Process, Rule
+from provisioner.elf.plugins import lacking_symbols, open_plugin
 from provisioner.elf.reader import dynamic_strings, glibc_needed, uses_cxx11_abi
 from provisioner.elf.stub import is_stub
 from provisioner.emit.linkers import is_anchored
 from provisioner.errors import UsageError
-from provisioner.model.versions import Identity, dotted
+from provisioner.model.versions import Identity, dotted, release_numbers
 from provisioner.resolve import host
 from provisioner.resolve.host import Graphics
 
@@ -26,7 +29,8 @@ _INSTALL = "Install the package that has it, or add its folder to the rpath."
 
 
 class Examination:
-    def __init__(self, path: Path, library_path: str) -> None:
+    def __init__(self, path: Path, library_path: str, opened: Sequence[Path | ModelPackage] = ()) -> None:
+        """`opened` are the plugins and models that the file opens with dlopen."""
         self.process = Process(path, library_path)
         assert self.process.root.elf
         if self.process.root.elf.machine != host.host_platform().processor.elf_name:
@@ -44,6 +48,10 @@ class Examination:
         if self._awaits_import and site:
             self.process = Process(path, library_path, [site / "torch/lib", *site.glob("nvidia/*/lib")])
             self._awaits_import = False
+        self._plugins = [open_plugin(self.process, each) for each in opened if isinstance(each, Path)]
+        self._models = [
+            node for each in opened if not isinstance(each, Path) for node in each.open_in(self.process)
+        ]
         follow_dlopen(self.process)
         self._loaded = [(node, node.path) for node in self.process.nodes if node.path]
         self._strings = cache(dynamic_strings)
@@ -60,6 +68,8 @@ class Examination:
         symbols = SymbolChecks(self.process, self._is_at_home)
         checks = (
             self._missing,
+            self._unloaded_wheels,
+            self._opened_files,
             self._two_libtorches,
             self._strays,
             self._stubs,
@@ -72,6 +82,7 @@ class Examination:
             symbols.blas_takeover,
         )
         found = [finding for check in checks for finding in check()]
+        found += lean_notes(self._home.parent) if self._home else []
         if "torch_cuda" in self._torch and graphics.gpus and (build := self._build()) and build.flavour:
             found += gpu_findings(build.version, build.flavour, graphics)
         return found
@@ -81,13 +92,42 @@ class Examination:
             if node.path or not node.parent or is_optional(node):
                 continue
             problem = f"{node.name}, which {node.parent.name} needs, is not found."
-            is_vendors = libraries.is_torch(node.name) or libraries.component_of_library(node.name)
+            is_vendors = libraries.comes_with_torch(node.name)
             if libraries.is_driver(node.name):
                 yield Finding("no-driver", f"{problem} It comes with NVIDIA's driver.")
+            elif wheel := self._wheel_for(node.name):
+                fix = f"Torch does not bring it. Run `pip install {wheel}`, and put its lib folder on the rpath."
+                yield Finding("missing-library", problem, fix)
+            elif is_vendors and self._home and node.parent in self._models:
+                continue  # The model is for another torch, and its own fault says so.
             elif is_vendors and self._awaits_import:
                 yield Finding("needs-torch", f"{problem} `import torch` must load it first.")
             else:
                 yield Finding("missing-library", problem, _PROVISION_AGAIN if is_vendors else _INSTALL)
+
+    def _unloaded_wheels(self) -> Iterator[Finding]:
+        for node, path in self._loaded:
+            if node.parent and node.route.rule is Rule.IMPORTED and self._wheel_for(node.name):
+                routes = (route for _, _, route in self.process.search(node.parent, node.name))
+                if all(route.rule is Rule.IMPORTED for route in routes):
+                    yield Finding(
+                        "missing-library",
+                        f"{node.name}, which {node.parent.name} needs, is not one that `import torch` loads.",
+                        f"Add {path.parent} to the rpath.",
+                    )
+
+    def _opened_files(self) -> Iterator[Finding]:
+        for model in self._models:
+            if problem := mismatch(self.process, model):
+                yield Finding("other-torch", *problem)
+        for plugin in self._plugins:
+            if lacking := lacking_symbols(self.process, plugin):
+                message = f"{plugin.name} needs {lacking[0]}, which nothing that is loaded defines."
+                yield Finding("missing-symbol", message, "Build it against the program's prefix.")
+
+    def _wheel_for(self, name: str) -> str | None:
+        """The SONAME of these libraries has their CUDA version."""
+        return libraries.wheel_for(name, (*release_numbers(name.partition(".so.")[2]), 13)[0])
 
     def _two_libtorches(self) -> Iterator[Finding]:
         examples = {
@@ -112,7 +152,8 @@ class Examination:
 
     def _strays(self) -> Iterator[Finding]:
         for node, path in self._loaded:
-            if not libraries.component_of_library(node.name) or self._is_at_home(path):
+            is_pinned = libraries.comes_with_torch(node.name) and not libraries.is_torch(node.name)
+            if not is_pinned or self._is_at_home(path):
                 continue
             own = self._home / node.name if self._home and (self._home / node.name).exists() else None
             if node.route.rule is Rule.LIBRARY_PATH and (meant := own or self._shadowed_by(node, path)):
@@ -127,7 +168,7 @@ class Examination:
 
     def _stubs(self) -> Iterator[Finding]:
         if stubs := [node.name for node, path in self._loaded if self._is_stub(path)]:
-            message = f"Empty link stubs would load in place of {', '.join(stubs)}."
+            message = f"Link stubs would load in place of {', '.join(stubs)}."
             yield Finding(
                 "link-stub", message, "Take their folder off the rpath, or link with --profile full."
             )

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from provisioner.doctor.findings import Finding
@@ -77,6 +78,15 @@ def describe_auto(settings: Settings) -> dict[str, Any]:
     except Unavailable:
         pass  # The reasons say why.
     return {"flavour": flavour, "reasons": list(dict.fromkeys([*reasons, *auto.reasons]))}
+
+
+def cached_libtorch(settings: Settings) -> Path | None:
+    """The libtorch.so of the prefix that a run would take, if that is there and is no stub."""
+    query, cache = Query(settings), Cache(settings.cache_dir)
+    choice = from_lock(query, Reporter()) or from_cache(query, cache)
+    kinds = (settings.prefix_kind, "full") if settings.profile != "build" else ("full",)
+    files = (cache.tree(choice.plan, kind) / "lib/libtorch.so" for kind in kinds) if choice else ()
+    return next(filter(Path.exists, files), None)
 
 
 def host_findings(settings: Settings, graphics: Graphics, auto: dict[str, Any]) -> list[Finding]:

@@ -1,0 +1,57 @@
+"""Sort what the user named into programs, and what they open: plugins and compiled models."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from provisioner.archive.pt2 import ModelPackage, is_package
+from provisioner.elf.loader import Node, Process
+from provisioner.elf.plugins import is_plugin, needs_of, open_plugin
+from provisioner.errors import UsageError
+
+
+@dataclass
+class Host:
+    """A program, with what it opens. With no program, a library stands for itself."""
+
+    process: Process
+    plugins: dict[Path, Node] = field(default_factory=dict)
+    models: dict[Node, Path] = field(default_factory=dict)
+
+    @property
+    def named(self) -> list[Node]:
+        return [self.process.root, *self.plugins.values(), *self.models]
+
+
+def load_hosts(files: list[Path], scratch: Path) -> list[Host]:
+    """With no LD_LIBRARY_PATH: a bundle must not depend on the shell that made it."""
+    packages = [ModelPackage(path, scratch) for path in files if is_package(path)]
+    binaries = [path for path in files if not is_package(path)]
+    if not binaries:
+        raise UsageError(
+            f"{files[0].name} is a model, and a bundle needs the program that loads it.",
+            "Name the program too.",
+        )
+    plugins = [path for path in binaries if is_plugin(path)]
+    programs = [path for path in binaries if path not in plugins]
+    hosts = [Host(Process(path)) for path in programs or plugins]
+    for plugin in plugins if programs else ():
+        host = _best_host(hosts, [plugin])
+        host.plugins[plugin] = open_plugin(host.process, plugin)
+    for package in packages:
+        host = _best_host(hosts, package.libraries)
+        host.models |= dict.fromkeys(package.open_in(host.process), package.path)
+    return hosts
+
+
+def _best_host(hosts: list[Host], opened: list[Path]) -> Host:
+    """Nothing says which program opens it, so it goes with the first that leaves it least to miss."""
+
+    def missing(host: Host) -> int:
+        assert host.process.root.path
+        trial = Process(host.process.root.path)
+        nodes = [trial.dlopen(trial.root, str(path.absolute())) for path in opened]
+        return sum(node.path is None for node in needs_of(trial, nodes))
+
+    return min(hosts, key=missing) if len(hosts) > 1 else hosts[0]

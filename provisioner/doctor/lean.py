@@ -1,0 +1,27 @@
+"""What a lean prefix, or a bundle of one, has only in name."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from provisioner.doctor.findings import Finding
+from provisioner.store.facts import read_facts
+
+
+def lean_notes(tree: Path) -> list[Finding]:
+    replaced = facts.replaced if (facts := read_facts(tree)) else _in_bundle(tree)
+    groups = [
+        f"{', '.join(sorted(name for name in replaced if replaced[name] == group))} (--with {group})"
+        for group in sorted(set(replaced.values()))
+    ]
+    message = f"This libtorch is lean. These libraries are replacements that abort when called: {'; '.join(groups)}."
+    return [Finding("lean-prefix", message)] if groups else []
+
+
+def _in_bundle(folder: Path) -> dict[str, str]:
+    try:
+        replaced = json.loads((folder / "provision-bundle.json").read_bytes())["replaced"]
+        return {name: str(group) for name, group in replaced.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return {}
