@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from provisioner.emit.flags import BuildFlags, build_flags
-from provisioner.errors import NetworkError, ProvisionError, Unavailable
+from provisioner.errors import ProvisionError, Unavailable
 from provisioner.lock.file import read_lock
 from provisioner.lock.lookup import from_lock
 from provisioner.model.plan import Plan, Profile
@@ -53,8 +53,9 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
         return outcome
     try:
         return _provision(query, fixed, reporter)
-    except (NetworkError, Unavailable):
+    except ProvisionError as error:
         if outcome := _open_trees(settings, bare, reporter):
+            reporter.note(error.cause)
             return outcome
         raise
 

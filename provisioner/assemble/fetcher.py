@@ -122,10 +122,32 @@ class Fetcher:
         if contents := self._reusable(layout.is_for_prefixes).give(artifact, selection.wanted, folder):
             self._reporter.detail(f"Took the files of {artifact.filename} from the cache")
             return Unpacked(artifact, folder, contents)
+        if not selection.is_small and (contents := self._from_lean(artifact, layout, selection, folder)):
+            return Unpacked(artifact, folder, contents)
         size = 0 if selection.is_small else self._sizes.get(artifact, 0)
         with self._budget.holding(size) if size > SEGMENT_BYTES else nullcontext():
             self._workers.check_running()
             return Unpacked(artifact, folder, self._from_archive(artifact, layout, selection, folder))
+
+    def _from_lean(
+        self, artifact: Artifact, layout: Layout, selection: Selection, folder: Path
+    ) -> Contents | None:
+        """Share what a lean prefix has of a wheel, and fetch only the rest."""
+        reusable = self._reusable(layout.is_for_prefixes)
+        left = reusable.left_by_lean(artifact) if artifact.is_wheel else set()
+        contents = (
+            reusable.give(artifact, lambda path: selection.wanted(path) and path not in left, folder)
+            if left
+            else None
+        )
+        if contents:
+            rest = self._fetch(
+                artifact, layout, Selection(lambda path: selection.wanted(path) and path in left, True)
+            )
+            for path in rest.contents.files:
+                os.renames(rest.folder / path, folder / path)
+            contents.files.update(rest.contents.files)
+        return contents
 
     def _from_archive(
         self, artifact: Artifact, layout: Layout, selection: Selection, folder: Path

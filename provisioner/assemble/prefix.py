@@ -205,10 +205,6 @@ class _PrefixMaker:
             # What links against a library with a hashed name asks the loader for its SONAME.
             if elf.soname and libraries.is_shared(elf.soname):
                 tree.link(f"lib/{elf.soname}", name)
-            if (
-                libraries.stem(name) == "gomp"
-            ):  # So that -lgomp gives torch's OpenMP runtime, and no second one.
-                tree.link("lib/libgomp.so", name)
             if libraries.stem(name) == "nvrtc-builtins" and plan.is_cuda:
                 tree.link(f"lib/libnvrtc-builtins.so.{dotted(plan.flavour.version)}", name)
         if profile == "build":

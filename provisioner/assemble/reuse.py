@@ -25,11 +25,8 @@ class ReusableFiles:
     def __init__(self, published: Path, scratch: Path) -> None:
         self._scratch, self._kind = scratch, published.name
         self._manifest = Memo(read_manifest)
-        self._trees = {
-            tree: {used["filename"] for used in facts.artifacts} if (facts := read_facts(tree)) else None
-            for tree in entries(published, TREE_NAME)
-            if os.access(tree, os.R_OK | os.X_OK)
-        }
+        readable = (tree for tree in entries(published, TREE_NAME) if os.access(tree, os.R_OK | os.X_OK))
+        self._facts = {tree: read_facts(tree) for tree in readable}
 
     def has(self, artifact: Artifact, wanted: Callable[[str], bool]) -> bool:
         return next(self._candidates(artifact, wanted), None) is not None
@@ -47,6 +44,18 @@ class ReusableFiles:
             shutil.rmtree(folder)
             folder.mkdir()
         return None
+
+    def left_by_lean(self, artifact: Artifact) -> set[str]:
+        """The few paths that a lean prefix left out of an archive of which it has the libraries."""
+        for tree, facts in self._facts.items():
+            contents = (
+                (self._manifest(tree) or {}).get(artifact.filename)
+                if facts and facts.profile == "lean"
+                else None
+            )
+            if contents and any(path.startswith("lib/") for path in contents.files):
+                return set(contents.skipped)
+        return set()
 
     def offer(self, artifact: Artifact, contents: Contents, folder: Path) -> None:
         """Let other runs take these files, so that its archive can go at once. A killed run's stay on offer."""
@@ -69,8 +78,8 @@ class ReusableFiles:
                 yield roots, contents
 
     def _holders(self, artifact: Artifact) -> Iterator[tuple[list[Path], dict[str, Contents] | None]]:
-        for tree, filenames in self._trees.items():
-            if filenames is None or artifact.filename in filenames:
+        for tree, facts in self._facts.items():
+            if facts is None or any(used["filename"] == artifact.filename for used in facts.artifacts):
                 yield [tree], self._manifest(tree)
         for receipt in glob.glob(
             f"{glob.escape(str(self._scratch.parent))}/*/{self._receipt_name(artifact)}/*"

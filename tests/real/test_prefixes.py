@@ -69,7 +69,11 @@ def test_cpu_wheel_from_find_links(tmp_path):
 
 
 @x86_only
-@pytest.mark.parametrize(("options", "budget"), [((), 25e6), (("--nvcc",), 110e6)], ids=("headers", "nvcc"))
+@pytest.mark.parametrize(
+    ("options", "budget"),
+    [((), 25e6), (("--nvcc",), 110e6), (("--gcc",), 200e6)],
+    ids=("headers", "nvcc", "gcc"),
+)
 def test_build_profile_stays_within_its_budget(options, budget, tmp_path):
     summary = json_of(
         "libtorch", *selecting(CUDA_BUILD), "--profile", "build", "--cache-dir", tmp_path, *options

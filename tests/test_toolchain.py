@@ -1,0 +1,210 @@
+"""The whole CUDA_HOME and the host compiler, from tiny packages. tests/real has the real ones."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from provisioner.model.platform import PLATFORMS
+from support.archives import File, zipped
+from support.builds import script
+from support.commands import (
+    PLATFORM,
+    PROVISION,
+    cli,
+    dynamic_section,
+    error_of,
+    json_of,
+    provision,
+    run,
+    run_bare,
+)
+from support.extensions import install_torch, make_project, setup_py
+from support.toolchain import gcc_package, publish_cuda_13
+
+CLASH = 'error: exception specification is incompatible with that of previous function "cospi"'
+
+
+@pytest.fixture(autouse=True)
+def torch(environment, upstream):
+    os.environ.update(LIBTORCH_VERSION="2.13.0+cu130", NVCC_LOG=os.devnull)
+    for name in ("CC", "CXX"):
+        os.environ.pop(name, None)
+    return publish_cuda_13(upstream)
+
+
+def cuda_home(*options):
+    return Path(json_of("libtorch", "--nvcc", *options)["cuda_home"])
+
+
+def link(call, library, *options):
+    Path("main.c").write_text(f"int {call}(); int main(void) {{ return {call}() - 7; }}")
+    command = f'cc main.c -o main -Wl,--as-needed -L"$CUDA_HOME/lib64" -l{library}'
+    provision("exec", "--nvcc", *options, "sh", "-c", command)
+    return dynamic_section("main")
+
+
+@pytest.mark.parametrize(
+    ("call", "library", "soname"),
+    [
+        ("cublasAnswer", "cublas", "libcublas.so.13"),
+        ("nppGetLibVersion", "nppc", "libnppc.so.13"),
+        ("cuInit", "cuda", "libcuda.so.1"),
+        ("nvmlInit_v2", "nvidia-ml", "libnvidia-ml.so.1"),
+    ],
+)
+def test_a_library_that_is_linked_stays_linked(call, library, soname):
+    section = link(call, library, "--profile=build")
+    assert f"[{soname}]" in section and "provision-v1" not in section
+    assert not list(cuda_home().rglob(soname))  # So that no search path can lead the loader to a stub.
+
+
+def test_what_is_linked_loads_the_real_library_from_the_prefix_or_from_pips_torch():
+    assert "/prefixes/" in link("cublasAnswer", "cublas")
+    run_bare("./main")
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    site = next(Path("venv").absolute().glob("lib/*/site-packages"))
+    install_torch(site, "2.13.0", "cu130")
+    shutil.copy(Path(json_of("libtorch")["prefix"], "lib/libcublas.so.13"), site / "nvidia/cu13/lib")
+    os.environ["VIRTUAL_ENV"] = str(site.parents[2])
+    assert f"[{site}/nvidia/cu13/lib]" in link("cublasAnswer", "cublas", "--profile=build")
+    run_bare("./main")
+
+
+def test_a_stub_that_is_loaded_says_so():
+    link("cuInit", "cuda", "--profile=build")
+    shutil.copy(cuda_home() / "lib/stubs/libcuda.so", "libcuda.so.1")
+    assert (
+        "A link stub was loaded in place of libcuda.so.1"
+        in run("./main", env={"LD_LIBRARY_PATH": "."}, status=-6).stderr
+    )
+
+
+def test_cuda_home_leaves_the_prefixs_path_alone_and_is_then_found_with_no_request(upstream):
+    prefix = json_of("libtorch")["prefix"]
+    assert not upstream.requests_for("npp")
+    home = cuda_home()
+    upstream.log.clear()
+    assert (json_of("libtorch", "--nvcc")["prefix"], cuda_home(), cuda_home("--offline")) == (
+        prefix,
+        home,
+        home,
+    )
+    assert upstream.log == [] and not upstream.requests_for("/conda")
+
+
+def as_before(lock):
+    text = re.sub(r"(?s)extras = \[.*?\]\n", "", lock.read_text())
+    lock.write_text(re.sub(r'\n\[\[file\]\]\nname = "nvidia-(npp|nvml-dev)"\n(.+\n)+', "", text))
+
+
+def test_a_lock_from_before_builds_as_it_did_and_says_how_to_get_the_rest(cache, upstream):
+    cli("lock")
+    new = Path("libtorch.lock").read_text()
+    as_before(Path("libtorch.lock"))
+    result = cli("libtorch", "--nvcc", "--locked")
+    assert result.stderr.count("warning") == 1 and "provision lock" in result.stderr
+    bare = cuda_home("--locked")
+    assert bare.name.startswith("nvcc-") and cuda_home("--offline") == bare
+    cli("lock", "--locked")
+
+    upstream.fault = lambda exchange: exchange.answer(410)
+    assert cuda_home() == bare
+    upstream.fault = None
+    assert (cuda_home() / "include/nvml.h").exists()
+    cli("lock")
+    assert Path("libtorch.lock").read_text() == new
+    assert cuda_home("--locked") == cuda_home() != bare
+
+
+def test_a_read_only_cache_from_before_still_builds(cache):
+    if run("unshare", "--map-root-user", "--mount", "true", status=None).returncode:
+        pytest.skip("mount namespaces are not available")
+    cli("lock")
+    new = Path("libtorch.lock").read_text()
+    as_before(Path("libtorch.lock"))
+    bare = cuda_home("--locked")
+    mount = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
+    for text in (Path("libtorch.lock").read_text(), new):
+        Path("libtorch.lock").write_text(text)
+        command = (*PROVISION, "exec", "--nvcc", "printenv", "CUDA_HOME")
+        result = run("unshare", "--map-root-user", "--mount", "sh", "-c", mount, cache, *command)
+        assert result.stdout == f"{bare}\n" and result.stderr.count("warning") == 1
+
+
+@pytest.fixture
+def gcc(upstream):
+    """Pinned by the lock, in place of conda-forge's."""
+    package = gcc_package()
+    upstream.files[f"/conda/{PLATFORMS[PLATFORM].conda_folder}/{package.name}"] = package.data
+    cli("lock")
+    lock = Path("libtorch.lock")
+    table = f'name = "gxx_impl"\nversion = "12.4.0"\nfilename = "{package.name}"\norigin = "conda"\n'
+    table += f'size = {len(package.data)}\nsha256 = "{package.sha256}"\n'
+    lock.write_text(
+        lock.read_text().replace("[[build]]\n", f'[[build]]\ngcc = ["{package.name}"]\n')
+        + f"\n[[file]]\n{table}"
+    )
+    return package
+
+
+def test_gcc_is_a_tree_that_is_warmed_keyed_verified_and_mirrored(gcc, cache):
+    assert json_of("libtorch")["gcc_home"] is None
+    assert cli("cache", "key", "--gcc").stdout != cli("cache", "key").stdout
+    home = Path(json_of("cache", "warm", "--gcc")["entries"][0]["gcc_home"])
+    assert "rpath" not in next(home.rglob("specs")).read_text() and not (home / "bin/escape").is_symlink()
+    said = provision("exec", "--gcc", "sh", "-c", "$CC --version && $CXX --version && c++ --version").stderr
+    assert said.split("\n") == ["our gcc", "our g++", "our g++", ""]
+    assert f"{home.name}: ok" in cli("cache", "verify").stdout
+    assert json_of("cache", "prune", "--ci", "--force")["removed"] == []
+    cli("cache", "mirror", "mirror", "--gcc")
+    shutil.rmtree(cache)
+    assert json_of("libtorch", "--gcc", "--offline", "--find-links", "mirror")["gcc_home"] == str(home)
+
+
+def test_lock_pins_gcc_only_when_asked():
+    assert "gxx_impl" not in cli("lock", "--dry-run").stdout
+    cli("lock", "--gcc")
+    assert "gxx_impl" in cli("lock", "--dry-run").stdout
+    assert "no host compiler for macos-arm64" in error_of(
+        "libtorch",
+        "--gcc",
+        "--dry-run",
+        "--archive",
+        mac_zip(),
+        "--platform=macos-arm64",
+        env={"LIBTORCH_VERSION": ""},
+    )
+
+
+def mac_zip():
+    members = {"libtorch/lib/libtorch_cpu.dylib": "", "libtorch/build-version": "2.9.1"}
+    return File("libtorch.zip", zipped(members)).save(Path.cwd())
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "is_ours"),
+    [
+        ([], {}, False),
+        ([], {"NVCC_SAYS": CLASH}, True),
+        ([], {"NVCC_SAYS": "gcc versions later than 11 are not supported"}, True),
+        (["--no-gcc"], {"NVCC_SAYS": CLASH}, False),
+        ([], {"NVCC_SAYS": CLASH, "CXX": "g++"}, False),
+    ],
+)
+def test_exec_takes_gcc_unasked_only_where_the_hosts_cannot_serve(gcc, options, variables, is_ours):
+    result = provision("exec", "--nvcc", *options, "g++", "--version", env=variables)
+    assert ("our g++" in result.stderr, result.stderr.count("Using our gcc, because")) == (is_ours, is_ours)
+
+
+def test_the_hook_takes_gcc_where_the_hosts_is_too_old_for_torch(gcc):
+    script("c++", f'exec {shutil.which("g++")} -U__GNUC__ -D__GNUC__=8 "$@"')
+    make_project(
+        setup_py("from provisioner.setuptools import *", 'CppExtension("package._C", ["module.cpp"])')
+    )
+    result = run(sys.executable, "setup.py", "build_ext", "--inplace")
+    assert result.stderr.count("because this host's compiler cannot compile torch's C++20") == 1
+    assert list(Path("package").glob("_C.*.so"))
