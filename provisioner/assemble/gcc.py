@@ -14,7 +14,9 @@ from provisioner.store.facts import Facts
 
 # The sysroot's glibc stands before a host folder that a build names with -L. The host's own libraries
 # may need a newer glibc than the sysroot's, which they will find when the program runs.
-_LINK_SPEC = "\n*link:\n+ -L%R/usr/lib64 --allow-shlib-undefined\n\n"
+_LINK_SPEC = "\n*link:\n+ -L%R/usr/lib64 --allow-shlib-undefined\n"
+# From 2.34 these are part of libc itself, so projects have stopped naming them.
+_LIBRARY_SPEC = "\n*lib:\n+ %{!static:--push-state --as-needed -lpthread -ldl -lrt -lutil --pop-state}\n\n"
 
 
 def fill_gcc(fetcher: Fetcher, plan: Plan, root: Path) -> None:
@@ -33,7 +35,7 @@ def fill_gcc(fetcher: Fetcher, plan: Plan, root: Path) -> None:
         # conda's own would put the compiler's folder on the rpath of all that it builds.
         text = re.sub(r"%\{!static:-rpath [^}]*\}", "", specs.read_text(encoding="utf-8"))
         tree.remove(path := str(specs.relative_to(root)))
-        tree.write(path, (text.rstrip("\n") + "\n" + _LINK_SPEC).encode())
+        tree.write(path, (text.rstrip("\n") + "\n" + _LINK_SPEC + _LIBRARY_SPEC).encode())
     # Debian's pyconfig.h includes this one. All of the host's headers would bring its glibc back.
     for minor in range(10, 25):
         header = f"usr/include/{processor}-linux-gnu/python3.{minor}/pyconfig.h"

@@ -75,7 +75,7 @@ def test_cuda_home_has_what_projects_take_from_a_toolkit_and_our_gcc_builds_for_
     Path("main.cpp").write_text(
         '#include <cstdio>\n#include <thread>\nint main() { std::thread([] { puts("ran"); }).join(); }'
     )
-    provision("exec", *FOR_COMPILING, "--gcc", "g++", "-pthread", "main.cpp")
+    provision("exec", *FOR_COMPILING, "--gcc", "g++", "main.cpp")
     assert run_bare("./a.out") == "ran\n"
 
 
@@ -230,7 +230,8 @@ def test_the_example_builds_on_debian_13_for_older_systems(
 ):
     root, project = debian_13(*packages), example("setuptools")
     assert (root / "usr/bin/c++").is_symlink() == bool(packages)
-    script = f"python3 -m venv venv; venv/bin/pip wheel -v --no-deps -w dist {project}; venv/bin/pip install --no-deps dist/*"
+    script = f"python3 -m venv venv; venv/bin/pip wheel -v --no-deps -w dist {project}"
+    script += "; venv/bin/pip install --no-deps dist/*"
     log = inside(
         root,
         (tmp_path, our_wheel.parent, shared_cache / "provision-v1"),
