@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from provisioner.emit.flags import BuildFlags, build_flags
 from provisioner.emit.in_prefix import ensure_package
-from provisioner.errors import NetworkError, ProvisionError, Unavailable
+from provisioner.errors import ProvisionError, Unavailable
 from provisioner.lock.file import read_lock
 from provisioner.lock.lookup import from_lock
 from provisioner.model.plan import TOOL_KINDS, Plan, Profile
@@ -54,8 +54,9 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
         return outcome
     try:
         return _provision(query, fixed, reporter)
-    except (NetworkError, Unavailable):
+    except ProvisionError as error:
         if outcome := _open_trees(settings, bare, reporter):
+            reporter.note(error.cause)
             return outcome
         raise
 
