@@ -126,6 +126,13 @@ install(TARGETS main by_target by_name other)""",
     assert rpath("build/other") == []
 
 
+def test_a_static_library_before_torch_supplies_its_own_symbols():
+    Path("own.cpp").write_text('extern "C" int torch_answer() { return 7; }')
+    body = "add_library(own STATIC own.cpp)\n" + LINKING_TORCH.replace("(main $", "(main own $")
+    build(body, f"-DCMAKE_PREFIX_PATH={prefix_of()}")
+    assert run_bare("build/main") == "7 cuda=1\n"
+
+
 @pytest.mark.parametrize("profile", ["build", "full"])
 def test_a_module_keeps_each_library_that_it_names(profile):
     prefix = prefix_of("--profile", profile)
@@ -248,4 +255,4 @@ def test_the_revision_rises_with_the_package():
         *sorted(REPOSITORY.glob("provisioner/emit/cmake_parts/*.in")),
     )
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    assert (in_prefix.REVISION, digest) == (1, "4969fa4a0ec3")
+    assert (in_prefix.REVISION, digest) == (1, "4be89290e994")

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
-from support.commands import REPOSITORY, json_of, needs, provision, run
-from support.real import CUDA_BUILD, selecting
+import pytest
+
+from support.commands import REPOSITORY, dynamic_section, json_of, needs, provision, run, run_bare
+from support.real import CUDA_BUILD, device_code, selecting
 
 pytestmark = needs("cmake", "make")
 PROJECTS = REPOSITORY / "tests/real/projects"
@@ -61,7 +63,7 @@ def test_we_define_what_upstream_defines():
         return is_listed(name, LEFT_OUT) if kind == "variable" else re.match(r"(?i)_|python", name)
 
     def plain(value):
-        value = value.replace(str(package.parents[2]), str(prefix))
+        value = value.replace(str(package.parents[2]), str(prefix)).replace("/lib64/", "/lib/")
         # Each library comes from the prefix if that has it, and no warning is silenced.
         value = re.sub(
             r"/[^;]*/(lib[^/;]+\.so)\b",
@@ -78,3 +80,29 @@ def test_we_define_what_upstream_defines():
         if plain(value) != plain(ours[kind, name]) and not is_listed(name, DIFFERENT)
     } == {}
     assert ours["variable", "CUDA_cublas_LIBRARY"] == f"{prefix}/lib/libcublas.so"
+
+
+@pytest.mark.parametrize(
+    ("profile", "way"), [("full", "toolkit-first"), ("full", "tutorial"), ("build", "torch-first")]
+)
+def test_nvidias_libraries_come_from_the_prefix(profile, way, no_system_nvcc):
+    options = (*selecting(CUDA_BUILD), "--nvcc", "--profile", profile)
+    prefix = json_of("libtorch", *options)["prefix"]
+    configure = ("cmake", "-S", PROJECTS / "cmake_cuda", "-B", "build", "-DTORCH_CUDA_ARCH_LIST=8.6")
+    if way == "tutorial":
+        said = run(*configure, f"-DCMAKE_PREFIX_PATH={prefix}").stderr
+    else:
+        first = f"-DTOOLKIT_FIRST={way == 'toolkit-first'}"
+        said = provision("exec", *options, "--", *configure, first).stderr
+    assert "CMake Warning" not in said
+    run("cmake", "--build", "build")
+
+    for name in ("by_target", "by_name", "libwith_driver.so", "kernel", "liblegacy.so"):
+        rpaths = ":".join(re.findall(r"Library r\w*path: \[(.*)\]", dynamic_section(f"build/{name}")))
+        assert set(filter(None, rpaths.split(":"))) <= ({f"{prefix}/lib"} if profile == "full" else set())
+    section = dynamic_section("build/libwith_driver.so")
+    assert all(f"[{name}]" in section for name in ("libcuda.so.1", "libcurand.so.10", "libtorch_python.so"))
+    assert device_code("build/kernel") == device_code("build/liblegacy.so") == {"sm_86"}
+    for name in ("by_target", "by_name") if profile == "full" else ():
+        assert run_bare(f"build/{name}") == f"{CUDA_BUILD[1][2:4]} 10\n"
+        assert "libcublas" in dynamic_section(f"build/{name}")

@@ -1,0 +1,3 @@
+#include <cuda.h>
+
+int start() { return cuInit(0); }
