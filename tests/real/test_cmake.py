@@ -88,7 +88,7 @@ def test_we_define_what_upstream_defines():
 def test_nvidias_libraries_come_from_the_prefix(profile, way, no_system_nvcc):
     options = (*selecting(CUDA_BUILD), "--nvcc", "--profile", profile)
     prefix = json_of("libtorch", *options)["prefix"]
-    configure = ("cmake", "-S", PROJECTS / "cmake_cuda", "-B", "build", "-DTORCH_CUDA_ARCH_LIST=8.6")
+    configure = ("cmake", "-S", PROJECTS / "cmake_libraries", "-B", "build", "-DTORCH_CUDA_ARCH_LIST=8.6")
     if way == "tutorial":
         said = run(*configure, f"-DCMAKE_PREFIX_PATH={prefix}").stderr
     else:
