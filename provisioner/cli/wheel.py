@@ -2,54 +2,156 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from provisioner.cli.options import SOURCES, settings_options
-from provisioner.cli.terminal import output, terminal
+from provisioner.cli.options import SOURCES, json_option, settings_options
+from provisioner.cli.terminal import output, output_json, terminal
+from provisioner.errors import ProvisionError, UsageError
 from provisioner.settings import values
-from provisioner.settings.model import load_settings
+from provisioner.settings.model import Layer, load_settings
+
+if TYPE_CHECKING:
+    from provisioner.extension.batch import Built, Failed
 
 
 @click.command("wheel")
-@click.argument("project", metavar="SOURCE")
+@click.argument("projects", metavar="[SOURCE]...", nargs=-1)
+@click.option("-r", "--requirement", "files", metavar="FILE", type=click.Path(), multiple=True,
+              help="Build what this requirements file names and pip has no wheel for. May repeat.")  # fmt: skip
 @click.option("-o", "--output", "folder", metavar="DIR", type=click.Path(), default="dist",
-              help="Where the wheel goes. Default: dist.")  # fmt: skip
+              help="Where the wheels go. Default: dist.")  # fmt: skip
 @click.option("--python", metavar="PYTHON", default=sys.executable,
               help="The interpreter or environment to build for, and so its torch. Default: ours.")  # fmt: skip
-@settings_options(("torch", "flavour", "nvcc", "archive", *SOURCES, "locked", "runtime", "local_label"))
-def wheel_command(project: str, folder: str, python: str, **given: Any) -> None:
-    """Build an unmodified torch extension project, without torch.
+@click.option("-C", "--config-settings", "config", metavar="KEY=VALUE", multiple=True,
+              help="A setting for the project's build backend. May repeat.")  # fmt: skip
+@click.option("--build-requirement", "requirements", metavar="REQ", multiple=True,
+              help="A package that the build needs, in place of the project's word on it. May repeat.")  # fmt: skip
+@click.option("--stand-in/--no-stand-in", default=None,
+              help="Never, or always, use the real torch. Default: when the stand-in fails.")  # fmt: skip
+@click.option("--exact-torch", is_flag=True,
+              help="Require this very build of torch, and name it in the wheel's version.")  # fmt: skip
+@json_option
+@settings_options(
+    ("torch", "flavour", "nvcc", "arch", "archive", *SOURCES, "locked", "runtime", "local_label")
+)
+def wheel_command(
+    projects: tuple[str, ...],
+    files: tuple[str, ...],
+    folder: str,
+    python: str,
+    config: tuple[str, ...],
+    requirements: tuple[str, ...],
+    stand_in: bool | None,
+    exact_torch: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Build unmodified torch extension projects, with no CUDA toolkit installed.
 
-    SOURCE is a folder, an sdist, or name==version. The wheel's path is printed.
+    SOURCE is a folder, an sdist, name==version, a URL of an sdist or a git repository, or name @ URL.
+    Each wheel's path is printed.
 
     \b
     Examples:
       provision wheel torchsort==0.1.10 --torch 2.9.1 --flavour cu128 -o dist
-      provision wheel . --python ~/venvs/train
+      provision wheel . --python ~/venvs/train --arch native
+      provision wheel -r requirements.txt --python .venv
     """
-    from provisioner.emit.environment import as_variables
-    from provisioner.extension.isolated import BuildEnvironment, pip_settings
-    from provisioner.extension.sdists import source_folder
+    from provisioner.extension import architectures, sources
+    from provisioner.extension.batch import Batch, Built
+    from provisioner.extension.interpreter import Interpreter
+    from provisioner.extension.pips import Pip
+    from provisioner.resolve.host import host_graphics
 
-    settings = load_settings(given)
+    if not projects and not files:
+        raise UsageError("There is nothing to build.", sources.WHAT_IT_TAKES)
+    settings, backend_settings = load_settings(given), _config_settings(config)
+    _check_requirements(requirements)
+    if settings.arch == "native" and not host_graphics().capabilities:
+        raise architectures.no_native()
+    interpreter = Interpreter.named(python)
+    pip = Pip(settings, verbose=click.get_current_context().meta["verbose"])
+    asked = [sources.from_argument(text, interpreter) for text in projects]
+    asked = list(dict.fromkeys([*asked, *sources.from_files(files, interpreter, pip)]))
     destination = values.path(folder, Path.cwd())
     destination.mkdir(parents=True, exist_ok=True)
-    verbose = click.get_current_context().meta["verbose"]
-    with terminal() as reporter, tempfile.TemporaryDirectory(prefix="provision-") as name:
-        scratch = Path(name)
-        source = source_folder(project, scratch, settings, reporter)
-        reporter.close()
-        # A folder has its own settings. An sdist is unpacked elsewhere, and is given ours.
-        is_unpacked = source.is_relative_to(scratch)
-        if is_unpacked and settings.lock_path.exists():
-            shutil.copyfile(settings.lock_path, source / settings.lock_path.name)
-        variables = as_variables(settings, from_file=is_unpacked)
-        environment = BuildEnvironment(python, scratch, variables, pip_settings(settings, verbose=verbose))
-        built = environment.build_wheel(source, scratch / "wheel", reporter)
-        output(shutil.move(built, destination / built.name))
+    built: list[Built] = []
+    failed: list[Failed] = []
+    with terminal() as reporter:
+        is_open = settings.comes_from("torch", Layer.DEFAULT) and not settings.lock_path.exists()
+        if is_open and not settings.archive and (version := sources.pinned_torch(asked, interpreter)):
+            reporter.note(f"The requirements pin torch to {version}, so the wheels are for that")
+            settings = load_settings(given | {"torch": version})
+        for source in asked:
+            if source.left_to_pip:
+                reporter.note(f"{source.label} is left to pip: {source.left_to_pip}")
+        wanted = [source for source in asked if not source.left_to_pip]
+        batch = Batch(
+            settings,
+            interpreter,
+            pip,
+            destination,
+            backend_settings,
+            requirements,
+            stand_in,
+            exact_torch,
+            reporter,
+        )
+        for outcome in batch.build(wanted):
+            reporter.close()
+            if isinstance(outcome, Built):
+                built.append(outcome)
+                if not as_json:
+                    output(outcome.path)
+            else:
+                failed.append(outcome)
+                if len(wanted) > 1:
+                    reporter.warn(str(outcome.error))
+    if as_json:
+        left = [source.label for source in asked if source.left_to_pip]
+        errors = [{**each._asdict(), "error": str(each.error)} for each in failed]
+        output_json({"wheels": [each._asdict() for each in built], "left_to_pip": left, "failed": errors})
+    if failed:
+        raise failed[0].error if len(wanted) == 1 else _summary(failed, len(wanted))
+
+
+def _summary(failed: Sequence[Failed], total: int) -> ProvisionError:
+    rows = (f"  {each.source}: {each.log or each.error.cause.splitlines()[0]}" for each in failed)
+    return ProvisionError(
+        "\n".join((f"{len(failed)} of {total} projects did not build:", *rows)),
+        "The reasons are above. The wheels of the others are kept.",
+    )
+
+
+def _config_settings(items: Sequence[str]) -> dict[str, str | list[str]]:
+    """A key that repeats gets a list, as with pip."""
+    lists: dict[str, list[str]] = {}
+    for item in items:
+        key, equals, value = item.partition("=")
+        if not key or not equals:
+            raise UsageError(f"-C {item} is not a setting.", "Write KEY=VALUE.")
+        lists.setdefault(key, []).append(value)
+    return {key: items[0] if len(items) == 1 else items for key, items in lists.items()}
+
+
+def _check_requirements(requirements: Sequence[str]) -> None:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    for text in requirements:
+        try:
+            name = Requirement(text).name
+        except InvalidRequirement:
+            raise UsageError(
+                f"--build-requirement {text!r} is not a requirement.",
+                "Write NAME, NAME==VERSION or NAME @ URL.",
+            ) from None
+        if name.lower() == "torch":
+            raise UsageError(
+                "--build-requirement cannot name torch.",
+                "Choose its version with --torch, and pass --no-stand-in to build against the real one.",
+            )

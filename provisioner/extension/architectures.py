@@ -2,55 +2,70 @@
 
 from __future__ import annotations
 
-import re
-
 from provisioner.errors import ProvisionError
+from provisioner.extension import gencode
+from provisioner.extension.context import say_once
 from provisioner.extension.nvcc import Nvcc
 from provisioner.model.plan import Plan
+from provisioner.model.versions import dotted
 from provisioner.resolve import releases
 from provisioner.resolve.host import host_graphics
-from provisioner.settings.architectures import VARIABLE, Architecture, listed
+from provisioner.settings.architectures import VARIABLE, Architecture, listed, parse_list
 
 
-def gencode_args(plan: Plan, nvcc: Nvcc, users_args: list[str]) -> list[str]:
-    """Nothing if the user's own arguments name architectures; those are checked all the same."""
-    known = nvcc.architectures()
-    if any(re.match(r"--?(gencode|generate-code|arch|gpu-architecture)\b", arg) for arg in users_args):
-        named = re.findall(r"\b(?:compute|sm)_(\d+)", " ".join(users_args))
-        _require([int(number) for number in named], known, nvcc, "the extension's nvcc arguments")
-        return []
-    if wanted := listed():
-        _require([architecture.number for architecture in wanted], known, nvcc, VARIABLE)
+def with_architectures(args: list[str], plan: Plan, nvcc: Nvcc, arch: str | None) -> list[str]:
+    """A project's nvcc arguments, completed. Without --arch its own choice stands, and is only checked."""
+    parts = gencode.split(args)
+    if arch:
+        args, message = gencode.replace(args, wanted(plan, nvcc, arch))
     else:
-        wanted = _default(plan, known, nvcc)
-    args = []
-    for number, suffix, ptx in sorted(set(wanted)):
-        targets = ("sm", "compute") if ptx else ("sm",)
-        args += [f"-gencode=arch=compute_{number}{suffix},code={kind}_{number}{suffix}" for kind in targets]
-    return list(dict.fromkeys(args))
+        if not parts.choosing:
+            args = [*gencode.as_args(wanted(plan, nvcc, None)), *args]
+        gpu = only_gpu()
+        message = gencode.advice(args, gpu) if gpu else ""
+    _require(gencode.split(args).named, nvcc, "the extension's nvcc arguments")
+    say_once(message)
+    return args
 
 
-def _default(plan: Plan, known: list[int], nvcc: Nvcc) -> list[Architecture]:
-    numbers = sorted({10 * major + minor for major, minor in host_graphics().capabilities})
-    if numbers:
+def wanted(plan: Plan, nvcc: Nvcc, arch: str | None) -> list[Architecture]:
+    """From --arch, else TORCH_CUDA_ARCH_LIST, else this host's GPUs, else all that the flavour supports."""
+    if arch != "native" and (named := parse_list(arch) if arch else listed()):
+        _require(named, nvcc, "--arch" if arch else VARIABLE)
+        return named
+    known = nvcc.architectures()
+    if gpus := sorted({10 * major + minor for major, minor in host_graphics().capabilities}):
         # A GPU that nvcc does not know runs the code of an earlier one of its generation.
-        numbers = [
-            max((n for n in known if n // 10 == gpu // 10 and n <= gpu), default=gpu) for gpu in numbers
-        ]
-        _require(numbers, known, nvcc, "this host's GPUs")
+        numbers = [max((n for n in known if n // 10 == gpu // 10 and n <= gpu), default=gpu) for gpu in gpus]
+        _require(list(map(Architecture, numbers)), nvcc, "this host's GPUs")
+    elif arch:
+        raise no_native()
     else:
         supported = releases.architectures(plan.version, plan.flavour, plan.platform)
         numbers = [10 * major + minor for major, minor in supported if 10 * major + minor in known]
-    return [Architecture(number, ptx=number == numbers[-1]) for number in numbers]
+    return [Architecture(number, ptx=not arch and number == numbers[-1]) for number in numbers]
 
 
-def _require(numbers: list[int], known: list[int], nvcc: Nvcc, origin: str) -> None:
-    if lacking := sorted(set(numbers) - set(known)):
+def only_gpu() -> str | None:
+    """The compute capability of this host's GPUs, if there is just one."""
+    capabilities = set(host_graphics().capabilities)
+    return dotted(capabilities.pop()) if len(capabilities) == 1 else None
+
+
+def no_native() -> ProvisionError:
+    return ProvisionError(
+        "--arch is native, and this host has no GPU.", "Name the one to build for, as in --arch 8.6."
+    )
+
+
+def _require(architectures: list[Architecture], nvcc: Nvcc, origin: str) -> None:
+    known = nvcc.architectures() if architectures else []
+    if lacking := sorted({architecture.number for architecture in architectures} - set(known)):
         raise ProvisionError(
             f"nvcc {nvcc.release} cannot compile for {_dotted(lacking)} (from {origin}). It has {_dotted(known)}.",
-            f"Name only those, in {VARIABLE} or the nvcc arguments, or choose another flavour.",
+            f"Name only those, in --arch, {VARIABLE} or the nvcc arguments, or choose another flavour.",
         )
 
 
 def _dotted(numbers: list[int]) -> str:
-    return ", ".join(f"{number // 10}.{number % 10}" for number in numbers)
+    return gencode.spelled(map(Architecture, numbers))

@@ -9,6 +9,7 @@ from setuptools import Extension
 
 from provisioner.extension import process
 from provisioner.extension.guards import stable_abi_target
+from provisioner.extension.recipe import is_cuda_source
 
 # What setup.py gets for the prefix while it is only asked for metadata or an sdist.
 NOT_PROVISIONED = "/nonexistent/libtorch"
@@ -33,6 +34,7 @@ class CUDAExtension(CppExtension):
             by_tool["nvcc_dlink"] = [
                 *by_tool.get("nvcc_dlink", ()),
                 "-dlink",
+                "-dlto",
                 *(f"-l{name}" for name in libraries),
             ]
             kwargs["extra_compile_args"] = by_tool
@@ -60,9 +62,7 @@ def library_paths(
 
 
 def wants_cuda(extension: Extension) -> bool:
-    return isinstance(extension, CUDAExtension) or any(
-        str(source).endswith(".cu") for source in extension.sources
-    )
+    return isinstance(extension, CUDAExtension) or any(map(is_cuda_source, extension.sources))
 
 
 def compile_args_of(extension: Extension) -> dict[str, list[str]]:

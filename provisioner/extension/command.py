@@ -14,7 +14,7 @@ from setuptools import Distribution, Extension
 from setuptools.command.build_ext import build_ext
 
 from provisioner.errors import ProvisionError
-from provisioner.extension import guards, process, service
+from provisioner.extension import guards, process, service, toolkit
 from provisioner.extension.classes import (
     CppExtension,
     compile_args_of,
@@ -24,8 +24,9 @@ from provisioner.extension.classes import (
 )
 from provisioner.extension.context import reporter
 from provisioner.extension.ninja import run_steps
-from provisioner.extension.recipe import Module, Recipe
+from provisioner.extension.recipe import Module, Recipe, is_cuda_source
 from provisioner.extension.target import installed_in
+from provisioner.model.versions import release_numbers
 
 _LIBTORCH_PYTHON_SYMBOLS = re.compile(rb"\0_ZN8pybind116detail11type_casterIN2at6TensorEvE4|THPVariable_Wrap")
 _USES_PYBIND11 = re.compile(rb"PYBIND11_MODULE|include *[<\"](pybind11/|torch/extension\.h)")
@@ -131,8 +132,9 @@ class BuildExtension(build_ext):
                 Path(step.output).unlink(missing_ok=True)
         jobs = self.parallel if type(self.parallel) is int else None
         ninja = service.ask(service.ninja_program)
-        if not run_steps(ninja, steps, recipe.folder, parallel=jobs, verbose=self.verbose > 1):
-            raise _compile_failure(modules)
+        failure = run_steps(ninja, steps, recipe.folder, parallel=jobs, verbose=self.verbose > 1)
+        if failure is not None:
+            raise _compile_failure(modules, failure)
         self._compiled.update(extension.name for extension in extensions)
 
     def _recipe(self, modules: list[Module]) -> Recipe:
@@ -145,9 +147,12 @@ class BuildExtension(build_ext):
         )
         folder = Path(os.path.relpath(base / flags.prefix.name))
         folder.mkdir(parents=True, exist_ok=True)
-        nvcc = process.nvcc() if any(module.has_kernels for module in modules) else None
+        nvcc = None
+        if any(module.uses_cuda for module in modules):
+            nvcc = process.nvcc() if any(module.has_kernels for module in modules) else toolkit.for_headers()
         torch_site = installed.site if installed and self._in_source_tree else None
-        return Recipe(flags, folder, nvcc, bool(self.debug), torch_site, keeps_c=not self.use_ninja)
+        arch = process.target().arch
+        return Recipe(flags, folder, nvcc, arch, bool(self.debug), torch_site, keeps_c=not self.use_ninja)
 
     def _module(self, extension: Extension) -> Module:
         uses_cuda = wants_cuda(extension) and process.target().flavour.is_cuda
@@ -161,10 +166,10 @@ class BuildExtension(build_ext):
         compile_args = compile_args_of(extension)
         limited_api = bool(extension.py_limited_api)
         if limited_api and "Py_LIMITED_API" not in " ".join((*macros, *compile_args["cxx"])):
-            macros.append("-DPy_LIMITED_API=0x03090000")
+            macros.append(f"-DPy_LIMITED_API={limited_api_version()}")
         return Module(
             self.get_ext_fullname(extension.name),
-            [str(source) for source in extension.sources if uses_cuda or not str(source).endswith(".cu")],
+            [str(source) for source in extension.sources if uses_cuda or not is_cuda_source(source)],
             uses_cuda,
             limited_api,
             [*macros, *(f"-I{folder}" for folder in dict.fromkeys(includes) if folder not in ours)],
@@ -196,13 +201,18 @@ class BuildExtension(build_ext):
             guard.unlink()
 
 
-def _compile_failure(modules: list[Module]) -> ProvisionError:
+def limited_api_version() -> str:
+    """The oldest Python that this torch supports, as its own helper has it."""
+    return "0x030A0000" if release_numbers(process.target().version) >= (2, 10) else "0x03090000"
+
+
+def _compile_failure(modules: list[Module], reason: str) -> ProvisionError:
     step = "If a compiler was killed for want of memory, set MAX_JOBS=1."
     for module in modules:
         sources = (Path(source).read_bytes() for source in module.sources if module.limited_api)
         if any(map(_USES_PYBIND11.search, sources)):
             step = f"pybind11 and <torch/extension.h> need Python's full API: drop py_limited_api from {module.name}."
-    return ProvisionError("The extension did not compile; the compiler's messages are above.", step)
+    return ProvisionError(f"The extension did not compile.\n{reason}".rstrip(), step)
 
 
 def _guard_paths(library: Path) -> tuple[Path, Path]:

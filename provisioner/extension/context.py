@@ -5,12 +5,16 @@ from __future__ import annotations
 import json
 import os
 import sys
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from provisioner.about import CONTEXT_VARIABLE
+from provisioner.extension.notes import Notes
 from provisioner.report import LineReporter
 
-reporter = LineReporter(lambda line: print(f"provision: {line}", file=sys.stderr, flush=True))
+PREFIX = "provision: "
+reporter = LineReporter(lambda line: print(f"{PREFIX}{line}", file=sys.stderr, flush=True))
 
 
 class Context(NamedTuple):
@@ -24,6 +28,12 @@ class Context(NamedTuple):
     # For a Python that setup.py starts, perhaps in another folder: its parent's target and stage.
     target: dict[str, Any] | None = None
     only_describing: bool | None = None
+    # From `provision wheel`: a folder that lasts as long as the build, and where the real torch is, if used.
+    workspace: str | None = None
+    real_torch: str | None = None
+    # A parent has set the variables that other build tools look for.
+    prepared: bool = False
+    cuda_home: str | None = None
 
     @property
     def variables(self) -> dict[str, str]:
@@ -32,6 +42,17 @@ class Context(NamedTuple):
 
 def current() -> Context:
     return Context(**json.loads(os.environ.get(CONTEXT_VARIABLE, "{}")))
+
+
+def leave_note(kind: str, value: object) -> None:
+    if workspace := current().workspace:
+        Notes(Path(workspace)).add(kind, value)
+
+
+@cache
+def say_once(message: str) -> None:
+    if message:
+        reporter.note(message)
 
 
 def update(**changes: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,119 +11,203 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import build
+from packaging.utils import canonicalize_name
 
 from provisioner.about import VERSION
-from provisioner.errors import ProvisionError, UsageError
+from provisioner.errors import ProvisionError
+from provisioner.extension import progress, survey
 from provisioner.extension.backend import SITE, without_torch
-from provisioner.extension.context import Context
-from provisioner.extension.wheels import refuse_stubs
+from provisioner.extension.context import PREFIX, Context
+from provisioner.extension.interpreter import Interpreter
+from provisioner.extension.notes import Notes
+from provisioner.extension.pips import Pip
+from provisioner.extension.target import Target
 from provisioner.report import Reporter
-from provisioner.settings.model import Settings
+
+Config = Mapping[str, str | Sequence[str]]
 
 _ENTRY_POINTS = "[setuptools.finalize_distribution_options]\nprovisioner = provisioner.entry_point:attach\n"
 # Projects that need torch are built without isolation, and so forget to declare what comes with it.
 _TAKEN_FOR_GRANTED = ("setuptools", "wheel", "packaging", "numpy", "ninja", "psutil")
+# Others are added when a build fails for want of them. No name is guessed: it could be a stranger's package.
+_REMEDIES = {
+    "setuptools<81": r"No module named 'pkg_resources'",
+    "pybind11": r"No module named '?pybind11|configuration file provided by \"pybind11\"|Findpybind11\.cmake",
+    "cython": r"No module named 'Cython'",
+}
+
+
+class BuildFailed(ProvisionError):
+    """The project's own backend failed. The reason is in the log."""
 
 
 class BuildEnvironment:
     def __init__(
-        self, python: str, scratch: Path, variables: Mapping[str, str], pip_settings: Mapping[str, str]
+        self,
+        source: Path,
+        workspace: Path,
+        interpreter: Interpreter,
+        pip: Pip,
+        variables: Mapping[str, str],
+        requirements: Sequence[str],
+        reporter: Reporter,
     ) -> None:
-        self._pip_settings = pip_settings
-        interpreter, sites = _inspect(python)
-        root = scratch / "environment"
-        self.python = root / "bin/python"
-        _run(
-            [interpreter, "-m", "venv", "--without-pip", str(root)],
-            f"{python} cannot make a virtual environment.",
-        )
-        self._supply_hook(next(root.glob("lib/*/site-packages")))
+        self._source, self._workspace, self._pip, self._reporter = source, workspace, pip, reporter
+        self._chosen = list(requirements)
+        self._installed: set[str] = set()
+        self._heard: set[str] = set()
+        self.notes = Notes(workspace)
+        self.watch = progress.Watch(workspace / "build.log", self._show_progress, self._hear)
+        root = workspace / "environment"
+        self._python, self._site = root / "bin/python", interpreter.make_environment(root)
+        self._supply_hook()
         # A fresh build/lib, so that nothing from a build for another flavour gets into the wheel.
-        (scratch / "build.cfg").write_text(
-            f"[build]\nbuild_lib = {str(scratch / 'lib').replace('%', '%%')}\n"
+        (workspace / "build.cfg").write_text(
+            f"[build]\nbuild_lib = {str(workspace / 'lib').replace('%', '%%')}\n"
+        )
+        self._context = Context(
+            unmodified=True,
+            service_python=sys.executable,
+            target_sites=interpreter.sites,
+            workspace=str(workspace),
         )
         self._variables = {
+            **_compiler_cache(workspace if source.is_relative_to(workspace) else source),
+            **os.environ,
             **variables,
             "PATH": os.pathsep.join((str(root / "bin"), os.environ.get("PATH", os.defpath))),
-            "DIST_EXTRA_CONFIG": str(scratch / "build.cfg"),
-            **Context(
-                unmodified=True, service_python=sys.executable, target_sites=sites.split(os.pathsep)
-            ).variables,
+            "VIRTUAL_ENV": str(root),  # CMake looks there first for Python.
+            "DIST_EXTRA_CONFIG": str(workspace / "build.cfg"),
+            "PYTHONUNBUFFERED": "1",
         }
+        self._variables.pop("NINJA_STATUS", None)
 
-    def build_wheel(self, source: Path, output: Path, reporter: Reporter) -> Path:
+    def target(self) -> Target:
+        """The torch that the build is for. It is chosen now, unless the build has done that."""
+        if not self.notes.last("target") and self._run(self._prepared([])):
+            raise BuildFailed("No torch could be chosen.")
+        return Target(**self.notes.last("target"))
+
+    def use_real_torch(self, site: Path) -> None:
+        """Behind the build's own packages, as that environment has others beside torch."""
+        (self._site / "provision.pth").write_text(f"import sys; sys.path.append({str(site)!a})\n")
+        self._context = self._context._replace(real_torch=str(site), target=vars(self.target()))
+
+    def build_wheel(self, config: Config) -> Path:
+        while True:
+            try:
+                return self._attempt(config)
+            except BuildFailed:
+                said = "\n".join(self.watch.lines())
+                taken = set(map(_name_of, self._chosen))
+                remedies = [
+                    remedy
+                    for remedy, symptom in _REMEDIES.items()
+                    if _name_of(remedy) not in taken and re.search(symptom, said)
+                ]
+                if not remedies:
+                    raise
+                self._reporter.note(
+                    f"The build needs {', '.join(remedies)} and does not say so. Trying again"
+                )
+                self._chosen += remedies
+
+    def _attempt(self, config: Config) -> Path:
+        shutil.rmtree(self._workspace / "lib", ignore_errors=True)
         try:
-            builder = build.ProjectBuilder(source, str(self.python), self._run_hook)
-            reporter.note("Installing the build requirements")
-            self._install({*builder.build_system_requires, *_TAKEN_FOR_GRANTED})
-            self._install(builder.get_requires_for_build("wheel"))
-            wheel = Path(builder.build("wheel", output))
-        except build.BuildBackendException:
+            builder = build.ProjectBuilder(self._source, str(self._python), self._run_hook)
+            if not self._installed:
+                self._reporter.note("Installing the build requirements")
+            lacks_cmake = survey.runs_cmake(self._source) and not shutil.which("cmake")
+            self._install({*builder.build_system_requires, *_TAKEN_FOR_GRANTED, *["cmake"] * lacks_cmake})
+            self._install(builder.get_requires_for_build("wheel", config))
+            return Path(builder.build("wheel", self._workspace / "wheel", config))
+        except build.BuildBackendException as error:
+            if not isinstance(error.exception, subprocess.CalledProcessError):
+                raise ProvisionError(
+                    f"Its backend cannot be used: {error}", "Add what it needs with --build-requirement."
+                ) from None
+            raise BuildFailed("The build failed.") from None
+        except (build.BuildException, build.BuildSystemTableValidationError) as error:
             raise ProvisionError(
-                f"{source.name} did not build.", "The reason is in the output above."
+                f"{self._source.name} cannot be built: {error}", "Correct its pyproject.toml."
             ) from None
-        except build.BuildException as error:
-            raise ProvisionError(
-                f"{source.name} cannot be built: {error}", "Correct its pyproject.toml."
-            ) from None
-        refuse_stubs(wheel)
-        return wheel
 
     def _install(self, requirements: Iterable[str]) -> None:
-        if wanted := without_torch(requirements):
-            pip = [sys.executable, "-m", "pip", "--python", str(self.python), "--disable-pip-version-check"]
-            _run(
-                [*pip, "install", "--", *wanted],
-                f"pip could not install {', '.join(wanted)}.",
-                self._pip_settings,
-            )
+        """The user's word on a package replaces the project's."""
+        taken = set(map(_name_of, self._chosen))
+        wanted = {
+            *(each for each in without_torch(requirements) if _name_of(each) not in taken),
+            *self._chosen,
+        }
+        if not wanted <= self._installed:
+            self._pip.install(self._python, sorted(wanted))
+            self._installed |= wanted
 
     def _run_hook(
         self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
     ) -> None:
-        environment = {**os.environ, **self._variables, **(extra_environ or {})}
-        subprocess.run(cmd, cwd=cwd, env=environment, stdout=sys.stderr, check=True)
+        # Elsewhere the stand-in prepares, when setup.py imports it.
+        if self._context.real_torch or survey.cmake_uses_torch(self._source):
+            cmd = self._prepared(cmd)
+        if status := self._run(cmd, extra_environ):
+            raise subprocess.CalledProcessError(status, cmd)
 
-    @staticmethod
-    def _supply_hook(site: Path) -> None:
+    def _prepared(self, command: Sequence[str]) -> list[str]:
+        return [str(self._python), "-I", "-m", "provisioner.extension.foreign", *command]
+
+    def _run(self, command: Sequence[str], more: Mapping[str, str] | None = None) -> int:
+        status = self.watch.run(
+            command, self._variables | self._context.variables | dict(more or {}), self._source
+        )
+        self._relay_notes()
+        return status
+
+    def _hear(self, line: str) -> None:
+        if line.startswith(PREFIX):
+            self._relay(line.removeprefix(PREFIX))
+        else:
+            self._reporter.detail(line)
+
+    def _show_progress(self, line: str) -> None:
+        self._relay_notes()
+        self._reporter.note(line)
+
+    def _relay_notes(self) -> None:
+        for message in self.notes.all("message"):
+            self._relay(message)
+
+    def _relay(self, message: str) -> None:
+        """Once, though setup.py runs several times."""
+        if message not in self._heard:
+            self._heard.add(message)
+            warning = message.removeprefix("warning: ")
+            (self._reporter.note if warning == message else self._reporter.warn)(warning)
+
+    def _supply_hook(self) -> None:
         """Our package alone: its dependencies may be for another Python, so `service` stays in ours."""
-        (site / "provisioner").symlink_to(Path(__file__).parents[1])
-        metadata = site / f"libtorch_provisioner_hook-{VERSION}.dist-info"
+        (self._site / "provisioner").symlink_to(Path(__file__).parents[1])
+        metadata = self._site / f"libtorch_provisioner_hook-{VERSION}.dist-info"
         metadata.mkdir()
         (metadata / "METADATA").write_text(
             f"Metadata-Version: 2.1\nName: libtorch-provisioner-hook\nVersion: {VERSION}\n"
         )
         (metadata / "entry_points.txt").write_text(_ENTRY_POINTS)
         # In front, in case a build requirement drags the real torch in.
-        (site / "provision.pth").write_text(f"import sys; sys.path.insert(0, {str(SITE)!a})\n")
+        (self._site / "provision.pth").write_text(f"import sys; sys.path.insert(0, {str(SITE)!a})\n")
 
 
-def pip_settings(settings: Settings, *, verbose: bool) -> dict[str, str]:
-    """The sources that we were given serve pip too. Variables keep credentials off its command line."""
-    variables = {
-        "PIP_QUIET": None if verbose else "1",
-        "PIP_NO_INDEX": "1" if settings.offline else None,
-        "PIP_INDEX_URL": settings.index_url,
-        "PIP_FIND_LINKS": settings.find_links
-        and " ".join((*settings.find_links, os.environ.get("PIP_FIND_LINKS", ""))),
-    }
-    return {name: value for name, value in variables.items() if value}
+def _compiler_cache(base: Path) -> dict[str, str]:
+    """Defaults, which the user's own variables replace."""
+    variables = {"CCACHE_BASEDIR": str(base), "CCACHE_NOHASHDIR": "1"}
+    launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER" for language in ("C", "CXX", "CUDA")]
+    has_own = any(name in os.environ for name in launchers) or any(
+        re.search(r"(cache|distcc|icecc) ", os.environ.get(name, "")) for name in ("CC", "CXX")
+    )
+    if shutil.which("ccache") and not has_own:
+        variables |= dict.fromkeys(launchers, "ccache")
+    return variables
 
 
-def _inspect(python: str) -> tuple[str, str]:
-    """The interpreter that --python names, and its sys.path."""
-    named = os.path.expanduser(python)
-    interpreter = shutil.which(os.path.join(named, "bin/python") if os.path.isdir(named) else named)
-    code = "import os, sys; assert sys.version_info >= (3, 10); print(os.pathsep.join(sys.path[1:]))"
-    step = "Name an interpreter or its environment."
-    if not interpreter:
-        raise UsageError(f"--python {python} names no program.", step)
-    result = subprocess.run([interpreter, "-c", code], capture_output=True, text=True)
-    if result.returncode:
-        raise UsageError(f"--python {python} is not Python 3.10 or newer.", step)
-    return interpreter, result.stdout.strip()
-
-
-def _run(command: list[str], failure: str, variables: Mapping[str, str] | None = None) -> None:
-    if subprocess.run(command, stdout=sys.stderr, env={**os.environ, **(variables or {})}).returncode:
-        raise ProvisionError(failure, "The reason is in the output above.")
+def _name_of(requirement: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0])

@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from provisioner.errors import ProvisionError
-from provisioner.extension import context, process, service
+from provisioner.extension import context, process, service, survey
 from provisioner.extension.classes import CppExtension, stable_abi_of, wants_cuda
 from provisioner.extension.command import BuildExtension
 from provisioner.extension.context import reporter
-from provisioner.extension.wheels import refuse_stubs
-from provisioner.model.versions import release_numbers
+from provisioner.extension.wheels import pin_for, refuse_stubs, report_missing_cuda
 
 _MAKES_METADATA = {"dist_info", "bdist_wheel", "editable_wheel", "install", "develop"}
 
 
 def wrap_commands(distribution: Any) -> None:
     run_commands = distribution.run_commands
+    if run_commands.__module__ == __name__:  # The environment of a real torch may have our entry point too.
+        return
 
     def run_with_metadata() -> None:
         # By now the command line and pyproject.toml have been read.
@@ -31,6 +32,9 @@ def wrap_commands(distribution: Any) -> None:
                 _require_cuda_code(distribution)
             if ours:
                 _use_our_command(distribution)
+            if context.current().workspace:
+                _tell_provision_wheel(distribution, ours)
+            elif ours:
                 _adjust(distribution, ours)
             run_commands()
             for command, _, path in distribution.dist_files if ours else ():
@@ -49,6 +53,14 @@ def _use_our_command(distribution: Any) -> None:
     distribution.cmdclass["build_ext"] = theirs
 
 
+def _tell_provision_wheel(distribution: Any, ours: list[CppExtension]) -> None:
+    """It changes the finished wheel, which works for static metadata too."""
+    torchs = [each for each in distribution.ext_modules or () if "c10" in getattr(each, "libraries", ())]
+    if (extensions := [*ours, *torchs]) and not process.is_only_describing():
+        context.leave_note("target", vars(process.target(any(map(wants_cuda, extensions)))))
+        context.leave_note("stable_abi", [stable_abi_of(extension) for extension in extensions])
+
+
 def _adjust(distribution: Any, extensions: list[CppExtension]) -> None:
     if _MAKES_METADATA.isdisjoint(distribution.commands):
         # An sdist must mark its requirements as dynamic, or installers would trust them for the wheel.
@@ -60,11 +72,8 @@ def _adjust(distribution: Any, extensions: list[CppExtension]) -> None:
         return
     target = process.target(any(map(wants_cuda, extensions)))
     static = service.ask(service.static_metadata)
-    stable = [stable_abi_of(extension) for extension in extensions]
-    is_stable = None not in stable
-    major, minor = max(filter(None, stable)) if is_stable else release_numbers(target.version)[:2]
+    requirement, label = pin_for(target, [stable_abi_of(extension) for extension in extensions])
     if target.runtime == "torch":
-        requirement = f"torch>={major}.{minor}" if is_stable else f"torch=={major}.{minor}.*"
         if "dependencies" not in static:
             _add_requirement(distribution, requirement)
         elif not any(_says_as_much(given, requirement) for given in static["dependencies"] or ()):
@@ -73,9 +82,7 @@ def _adjust(distribution: Any, extensions: list[CppExtension]) -> None:
                 'it. Add "dependencies" to `dynamic`, and give them as install_requires in setup().'
             )
     if target.label_origin:
-        _add_label(
-            distribution, target.label_origin, f"torch{major}.{minor}{target.flavour}", "version" in static
-        )
+        _add_label(distribution, target.label_origin, label, "version" in static)
 
 
 def _says_as_much(given: str, requirement: str) -> bool:
@@ -103,14 +110,13 @@ def _require_cuda_code(distribution: Any) -> None:
     if not process.has_cuda_sources():
         return
     target, extensions = process.target(), distribution.ext_modules or ()
-    # An extension with no sources is built by something else, such as CMake.
-    if not target.flavour.is_cuda or any(
-        wants_cuda(extension) or not extension.sources for extension in extensions
-    ):
+    if not target.flavour.is_cuda:
         return
-    problem = f"setup.py builds no CUDA code, although the flavour is {target.flavour}."
-    if target.is_flavour_named:
-        raise ProvisionError(
-            problem, "Set the variable by which this project turns CUDA on, or ask for the cpu flavour."
-        )
-    reporter.warn(problem)
+    if not any(map(wants_cuda, extensions)):
+        # Something else builds it, such as CMake, and only the finished wheel can tell.
+        if any(not extension.sources for extension in extensions) or (
+            context.current().workspace and survey.runs_cmake(Path.cwd())
+        ):
+            return
+        report_missing_cuda("setup.py builds no CUDA code", target, reporter)
+    context.leave_note("cuda_checked", True)

@@ -6,11 +6,13 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner.errors import ProvisionError, UsageError
+from provisioner.extension import context, progress
 
 _JOB_BYTES, _NVCC_JOB_BYTES = 2 << 30, 4 << 30
 
@@ -24,8 +26,10 @@ class Step:
     is_nvcc: bool = False
 
 
-def run_steps(program: str, steps: list[Step], folder: Path, *, parallel: int | None, verbose: bool) -> bool:
-    """Whether all succeeded."""
+def run_steps(
+    program: str, steps: list[Step], folder: Path, *, parallel: int | None, verbose: bool
+) -> str | None:
+    """Why it failed, if it did."""
     lines = [f"builddir = {_escaped(str(folder))}", "rule step", "  command = $run"]
     for step in steps:
         lines.append(f"build {_path(step.output)}: step {' '.join(map(_path, step.inputs))}")
@@ -38,9 +42,20 @@ def run_steps(program: str, steps: list[Step], folder: Path, *, parallel: int | 
     file = folder / "build.ninja"
     file.write_bytes(os.fsencode("\n".join(lines) + "\n"))
     count = _max_jobs() or parallel or jobs_that_fit(any(step.is_nvcc for step in steps))
-    return (
-        subprocess.run([program, "-f", file, "-j", str(count), *(["-v"] if verbose else [])]).returncode == 0
-    )
+    command = [program, "-f", str(file), "-j", str(count), *(["-v"] if verbose else [])]
+    # The commands name CPATH's folders themselves, behind ours.
+    environment = {name: value for name, value in os.environ.items() if name not in ("CPATH", "NINJA_STATUS")}
+    environment.setdefault("CCACHE_NOHASHDIR", "1")  # With -g, ccache would tell one folder from another.
+    if context.current().workspace:  # `provision wheel` follows all of the build's output.
+        return "" if subprocess.run(command, env=environment).returncode else None
+    watch = progress.Watch(folder / "build.log", context.reporter.note)
+    if watch.run(command, environment):
+        reason = progress.first_error(watch.lines()) or progress.last_words(watch.lines())
+        return f"{reason}\nThe full log is {watch.keep_log(Path.cwd().name)}"
+    for line in watch.lines():  # The compiler's warnings.
+        if verbose or not progress.is_step(line):
+            print(line, file=sys.stderr)
+    return None
 
 
 def jobs_that_fit(has_nvcc: bool) -> int:

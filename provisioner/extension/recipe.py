@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from provisioner import libraries
 from provisioner.emit.flags import BuildFlags
 from provisioner.emit.linkers import is_anchored
-from provisioner.extension import architectures, compilers
+from provisioner.extension import architectures, compilers, gencode
+from provisioner.extension.aliases import Aliases
 from provisioner.extension.context import reporter
 from provisioner.extension.ninja import Step
 from provisioner.extension.nvcc import Nvcc, check_host
@@ -23,6 +25,10 @@ NVCC_ARGS = (
     "-D__CUDA_NO_HALF2_OPERATORS__",
     "--expt-relaxed-constexpr",
 )
+
+
+def is_cuda_source(source: object) -> bool:
+    return str(source).endswith((".cu", ".cuh"))
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Module:
 
     @property
     def has_kernels(self) -> bool:
-        return any(source.endswith(".cu") for source in self.sources)
+        return any(map(is_cuda_source, self.sources))
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Recipe:
     flags: BuildFlags
     folder: Path
     nvcc: Nvcc | None
+    arch: str | None
     debug: bool
     # Where pip's torch is, for a library that stays in the source tree and cannot reach it by $ORIGIN.
     torch_site: Path | None
@@ -71,21 +78,25 @@ class Recipe:
             output = str(self.folder / module.name / "device-link.o")
             folders = (f"-L{folder}" for folder in module.library_dirs)
             shared = [arg for arg in nvcc_command if not arg.startswith(("-dc", "--device-c", "-rdc"))]
+            if self.arch:  # The objects' architectures are among the shared arguments.
+                args = gencode.split(args).others
             steps.append(Step([*shared, "-dlink", *objects, *folders, *args, "-o", output], output, objects))
             objects = [*objects, output]
         return [*steps, self._link(module, [*objects, *module.objects])]
 
     def _compile(self, module: Module, source: str, nvcc_command: list[str]) -> Step:
+        source = self._aliases.stable(source)
         output = str(self.folder / module.name / f"{Path(source).stem}-{short_hash(source)[:6]}.o")
-        is_nvcc, users = source.endswith(".cu"), module.compile_args["cxx"]
+        is_nvcc, users = is_cuda_source(source), module.compile_args["cxx"]
         if is_nvcc:
-            command = [*compilers.nvcc_launcher(), *nvcc_command]
+            launcher = [] if compilers.words_of("PYTORCH_NVCC") else compilers.nvcc_launcher()
+            command = [*launcher, *nvcc_command, *(["-x", "cu"] if source.endswith(".cuh") else [])]
         else:
             is_c = source.endswith(".c") and self.keeps_c
             launcher, program = compilers.compiler("CC" if is_c else "CXX")
             from_environment = compilers.words_of("CPPFLAGS", "CFLAGS", *(() if is_c else ("CXXFLAGS",)))
             command = [*launcher, *program, "-fPIC", "-fwrapv", *self._optimising, *self._common(module)]
-            standard, args = self._standard([*from_environment, *users])
+            standard, args = self._standard(self._aliases.in_args([*from_environment, *users]))
             command += [] if self.debug else ["-DNDEBUG"]  # As Python's own flags do.
             command += args if is_c else [*args, standard]
         command += ["-MMD", "-MF", f"{output}.d", "-c", source, "-o", output]
@@ -93,44 +104,47 @@ class Recipe:
 
     def _nvcc_command(self, module: Module) -> list[str]:
         assert self.nvcc
-        standard, users = self._standard(module.compile_args["nvcc"])
+        standard, users = self._standard(self._aliases.in_args(module.compile_args["nvcc"]))
         program = self.nvcc.program
         if program.is_relative_to(self.nvcc.home):
-            program = self._alias("cuda", self.nvcc.home) / program.relative_to(self.nvcc.home)
-        command = [str(program), standard]
+            program = self._cuda_home / program.relative_to(self.nvcc.home)
+        command = [*(compilers.words_of("PYTORCH_NVCC") or [str(program)]), standard]
         if not any(arg.startswith(("-ccbin", "--compiler-bindir")) for arg in users):
             command += ["-ccbin", compilers.nvcc_host_compiler()]
-        gencode = architectures.gencode_args(self.flags.plan, self.nvcc, users)
-        check_host(self.nvcc, [*command, *gencode[:1], *_host_choices(users)], self.folder)
+        has_own = bool(gencode.split(users).choosing)
+        users = architectures.with_architectures(users, self.flags.plan, self.nvcc, self.arch)
+        oldest = [] if has_own else gencode.as_args(gencode.split(users).named[:1])
+        check_host(self.nvcc, [*command, *oldest, *_host_choices(users)], self.folder)
         optimising = [] if any(re.match(r"-O\d", arg) for arg in users) else self._optimising
-        return [
-            *command,
-            "-Xcompiler",
-            "-fPIC",
-            *NVCC_ARGS,
-            *optimising,
-            *self._common(module),
-            *gencode,
-            *users,
-        ]
+        common = self._common(module, for_nvcc=True)
+        return [*command, "-Xcompiler", "-fPIC", *NVCC_ARGS, *optimising, *common, *users]
 
-    def _common(self, module: Module) -> list[str]:
+    def _common(self, module: Module, *, for_nvcc: bool = False) -> list[str]:
         defines = [*self.flags.defines, "TORCH_API_INCLUDE_EXTENSION_H"]
         defines.append(f"TORCH_EXTENSION_NAME={module.name.rpartition('.')[2]}")
         defines += ["PROVISION_WITH_CUDA"] if module.uses_cuda else []
-        args = [*(f"-D{define}" for define in defines), *module.preprocessor_args]
+        args = [*(f"-D{define}" for define in defines), *self._aliases.in_args(module.preprocessor_args)]
         # As system folders, ours come after nvcc's own, whose crt/ headers must match that nvcc.
-        prefix = self._alias("libtorch", self.flags.prefix)
-        for folder in self.flags.include_dirs:
-            args += ["-isystem", str(prefix / folder.relative_to(self.flags.prefix))]
-        return args
+        prefix = self._aliases.link("libtorch", self.flags.prefix)
+        folders = [prefix / folder.relative_to(self.flags.prefix) for folder in self.flags.include_dirs]
+        if module.uses_cuda:
+            # nvcc names its own, and /usr/include must keep its place behind the C++ library's folders.
+            if self.nvcc and not for_nvcc and self.nvcc.home != Path("/usr"):
+                folders += [self._cuda_home / "include", self._cuda_home / "include/cccl"]
+            folders += _named_in("CUDA_INC_PATH")
+            folders += [home / "include" for home in _named_in("CUDNN_HOME") or _named_in("CUDNN_PATH")]
+        # As a variable, CPATH would come before ours, and it may hold another torch's headers.
+        folders += [folder for folder in _named_in("CPATH") if folder != Path("/usr/include")]
+        return [*args, *(word for folder in folders if folder.is_dir() for word in ("-isystem", str(folder)))]
 
-    def _alias(self, name: str, target: Path) -> Path:
-        """nvcc passes paths through a shell and splits them at commas, so it gets a plain link."""
-        link = self.folder / f"{name}-{short_hash(str(target))[:6]}"
-        if not link.is_symlink():
-            link.symlink_to(target)
-        return link
+    @cached_property
+    def _aliases(self) -> Aliases:
+        return Aliases(self.folder.parent)
+
+    @property
+    def _cuda_home(self) -> Path:
+        assert self.nvcc
+        return self._aliases.link(f"cuda{self.nvcc.release}", self.nvcc.home)
 
     @property
     def _optimising(self) -> list[str]:
@@ -170,6 +184,8 @@ class Recipe:
 
         folders: list[Path | str] = [flags.library_dir, flags.stub_dir, *module.library_dirs]
         folders += [self.nvcc.home / "lib64", self.nvcc.home / "lib"] if self.nvcc else []
+        cudnn = (_named_in("CUDNN_HOME") or _named_in("CUDNN_PATH")) if module.uses_cuda else []
+        folders += [home / name for home in cudnn for name in ("lib64", "lib")]
         command = [*compilers.compiler("CXX").command, *flags.linker.module_args, *objects, "-o", output]
         command += [f"-L{folder}" for folder in folders if os.path.isdir(folder)]
         command += flags.linker.keep_args(kept) or [f"-l{name}" for name in ours]
@@ -202,6 +218,10 @@ class Recipe:
         return str(cache) not in text or (
             self.flags.can_run and str(self.flags.prefix) in text and not is_stubs
         )
+
+
+def _named_in(variable: str) -> list[Path]:
+    return [Path(folder) for folder in os.environ.get(variable, "").split(os.pathsep) if folder]
 
 
 def _split_rpaths(args: list[str]) -> tuple[list[str], list[str]]:

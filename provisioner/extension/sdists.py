@@ -2,76 +2,139 @@
 
 from __future__ import annotations
 
-import os
+import hashlib
+import re
 import shutil
+import sys
 import tarfile
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import InvalidSdistFilename, canonicalize_name, parse_sdist_filename
 from packaging.version import InvalidVersion, Version
 
-from provisioner.errors import IntegrityError, Unavailable, UsageError
+from provisioner.errors import IntegrityError, ProvisionError, Unavailable, UsageError
+from provisioner.extension.pips import Pip
+from provisioner.extension.sources import WHAT_IT_TAKES, Source
 from provisioner.model.plan import PLAIN_NAME, Artifact
 from provisioner.report import Reporter
 from provisioner.settings.model import Settings
+from provisioner.sources.catalog import Catalog, archive_link
 from provisioner.sources.connect import connect
 from provisioner.sources.offers import Link
+from provisioner.transfer.http import OFFLINE_STEP
+from provisioner.urls import file_name, is_local, local_path
 
-_WHAT_IT_TAKES = "Give a project's folder, an sdist, or name==version."
+_ALGORITHMS = ("md5", "sha1", "sha224", "sha256", "sha384", "sha512")
 
 
-def source_folder(source: str, scratch: Path, settings: Settings, reporter: Reporter) -> Path:
-    path = Path(os.path.expanduser(source)).absolute()
-    if not path.is_dir():
-        path = _unpack(path if path.is_file() else _download(source, scratch, settings, reporter), scratch)
+def source_folder(source: Source, scratch: Path, settings: Settings, pip: Pip, reporter: Reporter) -> Path:
+    url = source.url or ""
+    if not (url or source.requirement) or (is_local(url) and not local_path(url).exists()):
+        raise UsageError(f"{source.label} does not exist.", WHAT_IT_TAKES)
+    if file_name(url).endswith(".whl"):
+        raise UsageError(f"{source.label} is a wheel already.", "Install it with pip.")
+    if re.match(r"(\w+\+\w+|git):", url):
+        root = _check_out(source, url, scratch / "source", settings, pip, reporter)
+    elif is_local(url) and local_path(url).is_dir():
+        root = local_path(url)
+    else:
+        sdist = local_path(url) if is_local(url) else _download(source, scratch, settings, reporter)
+        _check_digest(source, sdist)
+        root = _unpack(sdist, scratch)
+    inner = _fragment(url).get("subdirectory", [""])[0]
+    path = root / inner
+    if not path.resolve().is_relative_to(root.resolve()) or not path.is_dir():
+        raise UsageError(f"{source.label} has no folder {inner!r}.", "Correct the URL's #subdirectory=.")
     if not (path / "setup.py").is_file() and not (path / "pyproject.toml").is_file():
-        raise UsageError(f"{source} has neither setup.py nor pyproject.toml.", _WHAT_IT_TAKES)
+        step = "If the project lies in a folder of it, end the URL with #subdirectory=FOLDER."
+        raise UsageError(
+            f"{source.label} has neither setup.py nor pyproject.toml.",
+            WHAT_IT_TAKES if is_local(url) else step,
+        )
     return path
 
 
-def _download(source: str, scratch: Path, settings: Settings, reporter: Reporter) -> Path:
+def _fragment(url: str) -> dict[str, list[str]]:
+    return parse_qs(urlsplit(url).fragment)
+
+
+def _check_out(
+    source: Source, url: str, folder: Path, settings: Settings, pip: Pip, reporter: Reporter
+) -> Path:
+    if settings.offline and "+file:" not in url:
+        raise Unavailable(f"{source.label} is a repository, and --offline allows no network.", OFFLINE_STEP)
+    reporter.note(f"Cloning {source.label}")
+    address = f"git+{url}" if url.startswith("git:") else url
+    if problem := pip.ask(sys.executable, "check_out", address, str(folder))[1]:
+        raise ProvisionError(
+            f"{source.label} could not be checked out: {problem}", "Check the URL and its revision."
+        )
+    return folder
+
+
+def _download(source: Source, scratch: Path, settings: Settings, reporter: Reporter) -> Path:
     """Not through pip, which would run setup.py to read its metadata, and so need torch."""
-    try:
-        requirement = Requirement(source)
-    except InvalidRequirement:
-        requirement = None
-    if requirement is None or requirement.url or source.endswith((".tar.gz", ".zip")):
-        raise UsageError(f"{source} does not exist.", _WHAT_IT_TAKES)
+    with connect(settings, reporter) as (catalog, archives):
+        if source.url:
+            link = archive_link(source.url)
+        else:
+            assert source.requirement
+            link = _newest_sdist(source.requirement, catalog)
+        file = archives.open_at(
+            Artifact("sdist", "0", link.filename, size=link.size, sha256=link.sha256), link.url
+        )
+        file.complete(link.sha256, lambda file: None)
+        return Path(shutil.copyfile(file.path, scratch / f"sdist-{link.filename}"))
+
+
+def _newest_sdist(requirement: Requirement, catalog: Catalog) -> Link:
     project = canonicalize_name(requirement.name)
     is_exact = any(specifier.operator == "==" for specifier in requirement.specifier)
-    with connect(settings, reporter) as (catalog, archives):
-        sdists: dict[Version, Link] = {}
-        for link in catalog.all_links(project):
-            try:
-                name, version = parse_sdist_filename(link.filename)
-            except (InvalidSdistFilename, InvalidVersion):
-                continue
-            if name == project and PLAIN_NAME.fullmatch(link.filename) and (is_exact or not link.yanked):
-                sdists.setdefault(version, link)
-        chosen = max(requirement.specifier.filter(sdists), default=None)
-        if chosen is None:
-            others = f" There is one for {', '.join(map(str, sorted(sdists)[-5:]))}." if sdists else ""
-            raise Unavailable(f"No index has an sdist of {source}.{others}", _WHAT_IT_TAKES)
-        link = sdists[chosen]
-        artifact = Artifact(project, str(chosen), link.filename, size=link.size, sha256=link.sha256)
-        file = archives.open_at(artifact, link.url)
-        file.complete(link.sha256, lambda file: None)
-        return Path(shutil.copyfile(file.path, scratch / link.filename))
+    sdists: dict[Version, Link] = {}
+    for link in catalog.all_links(project):
+        try:
+            name, version = parse_sdist_filename(link.filename)
+        except (InvalidSdistFilename, InvalidVersion):
+            continue
+        if name == project and PLAIN_NAME.fullmatch(link.filename) and (is_exact or not link.yanked):
+            sdists.setdefault(version, link)
+    chosen = max(requirement.specifier.filter(sdists), default=None)
+    if chosen is None:
+        others = f" There is one for {', '.join(map(str, sorted(sdists)[-5:]))}." if sdists else ""
+        raise Unavailable(f"No index has an sdist of {requirement}.{others}", WHAT_IT_TAKES)
+    return sdists[chosen]
+
+
+def _check_digest(source: Source, sdist: Path) -> None:
+    """Against a requirement file's --hash, and against the URL's own."""
+    in_url = {name: given for name, given in _fragment(source.url or "").items() if name in _ALGORITHMS}
+    for allowed in filter(None, (source.hashes, in_url)):
+        data = sdist.read_bytes()
+        found = {name: hashlib.new(name, data).hexdigest() for name in allowed}
+        if not any(found[name] in map(str.lower, digests) for name, digests in allowed.items()):
+            name, digest = found.popitem()
+            raise IntegrityError(
+                f"The sdist of {source.label} has the {name} {digest}, and {' or '.join(allowed[name])} is asked for.",
+                "If you trust this file, correct the hash.",
+            )
 
 
 def _unpack(sdist: Path, scratch: Path) -> Path:
     folder = scratch / "source"
     try:
-        if sdist.suffix == ".zip":
-            shutil.unpack_archive(sdist, folder)
+        if sdist.suffix == ".zip" or (not tarfile.is_tarfile(sdist) and zipfile.is_zipfile(sdist)):
+            shutil.unpack_archive(sdist, folder, "zip")
         else:
             _unpack_tar(sdist, folder)
     except (tarfile.TarError, zipfile.BadZipFile, shutil.ReadError, EOFError) as error:
         reason = str(error).splitlines()[0]
-        raise IntegrityError(f"{sdist.name} is not a sound sdist: {reason}", _WHAT_IT_TAKES) from None
+        raise IntegrityError(
+            f"{sdist.name.removeprefix('sdist-')} is not a sound sdist: {reason}", WHAT_IT_TAKES
+        ) from None
     inside = list(folder.glob("*"))
     return inside[0] if len(inside) == 1 else folder
 

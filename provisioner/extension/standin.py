@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -15,15 +17,25 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from provisioner.errors import ProvisionError
-from provisioner.extension import architectures, classes, compilers, context, process, service
-from provisioner.extension.command import BuildExtension
+from provisioner.extension import (
+    architectures,
+    classes,
+    compilers,
+    context,
+    foreign,
+    gencode,
+    process,
+    survey,
+    toolkit,
+)
+from provisioner.extension.command import BuildExtension, limited_api_version
 from provisioner.extension.recipe import NVCC_ARGS
 from provisioner.model.versions import dotted, full_version, release_numbers
 from provisioner.resolve import releases
 from provisioner.resolve.host import host_graphics, host_platform
-from provisioner.settings.architectures import VARIABLE, listed
+from provisioner.settings.architectures import VARIABLE, listed, parse_list
 
-_NEXT_STEP = "Keep its use out of setup.py, or build with the real torch and --no-build-isolation."
+_NEXT_STEP = "Keep its use out of setup.py, or build with the real torch: `provision wheel --no-stand-in`."
 
 
 class TorchVersion(str):
@@ -80,17 +92,19 @@ class _Module(ModuleType):
 class _NoOtherModules:
     def find_spec(self, name: str, *_: object) -> None:
         if name.startswith("torch."):
-            raise ModuleNotFoundError(_lacks(name), name=name)
+            # With a `name`, Python would put its own words in place of ours for `from x import y`.
+            raise ModuleNotFoundError(_lacks(name))
 
 
 def install() -> None:
     with process.ending_setup_on_error():
         target = process.target()
-        context.update(target=vars(target), only_describing=process.is_only_describing())
+        context.update(only_describing=process.is_only_describing())
+        foreign.prepare()
         prefix = Path(classes.library_paths()[0]).parent
-        if target.flavour.is_cuda:
-            os.environ.setdefault("FORCE_CUDA", "1")  # How many projects are told to build without a GPU.
-            if process.has_cuda_sources():
+        if target.flavour.is_cuda and process.is_only_describing():
+            os.environ.setdefault("FORCE_CUDA", "1")
+            if process.has_cuda_sources() or survey.looks_for_nvcc(Path(target.folder)):
                 _cuda_home()
     cuda = dotted(target.flavour.version) or None
     version = TorchVersion(full_version(target.version, target.flavour, host_platform()))
@@ -116,6 +130,7 @@ def install() -> None:
         current_device=lambda: 0,
         device_count=lambda: len(_capabilities()),
         get_device_capability=_device_capability,
+        get_device_properties=_device_properties,
         get_arch_list=lambda: [f"sm_{major}{minor}" for major, minor in _supported()],
     )
     _add("torch.utils", {"cmake_prefix_path": _cmake_prefix_path})
@@ -127,9 +142,18 @@ def install() -> None:
         BuildExtension=BuildExtension,
         CppExtension=classes.CppExtension,
         CUDAExtension=CUDAExtension,
-        include_paths=classes.include_paths,
-        library_paths=classes.library_paths,
-        **dict.fromkeys(("ROCM_HOME", "HIP_HOME", "CUDNN_HOME", "SYCL_HOME")),
+        include_paths=_with_toolkit(classes.include_paths, "include"),
+        library_paths=_with_toolkit(classes.library_paths, "lib64"),
+        **dict.fromkeys(("ROCM_HOME", "ROCM_VERSION", "HIP_HOME", "SYCL_HOME")),
+        CUDNN_HOME=os.environ.get("CUDNN_HOME") or os.environ.get("CUDNN_PATH"),
+        LIB_EXT=".so",
+        EXEC_EXT="",
+        CLIB_PREFIX="lib",
+        CLIB_EXT=".so",
+        SHARED_FLAG="-shared",
+        SUBPROCESS_DECODE_ARGS=(),
+        TorchVersion=TorchVersion,
+        min_supported_cpython=limited_api_version(),
         IS_HIP_EXTENSION=False,
         IS_WINDOWS=False,
         IS_LINUX=sys.platform == "linux",
@@ -141,8 +165,13 @@ def install() -> None:
         _get_cuda_arch_flags=_gencode_args,
         get_cxx_compiler=lambda: compilers.compiler("CXX").command[0],
         is_ninja_available=lambda: True,
-        load=_needs_real_torch("load"),
-        load_inline=_needs_real_torch("load_inline"),
+        verify_ninja_availability=lambda: None,
+        check_compiler_is_gcc=_is_gcc,
+        check_compiler_ok_for_platform=lambda compiler: _is_gcc(compiler) == (sys.platform == "linux"),
+        get_compiler_abi_compatibility_and_version=_compiler_version,
+        get_default_build_root=_default_build_root,
+        remove_extension_h_precompiler_headers=lambda: None,  # A prefix has none.
+        **{name: _needs_real_torch(name) for name in ("load", "load_inline", "SyclExtension")},
     )
     sys.meta_path.insert(0, _NoOtherModules())
 
@@ -156,6 +185,8 @@ def _add(name: str, lazy: dict[str, Callable[[], object]] | None = None, /, **at
 
 
 def _lacks(name: str) -> str:
+    if not name.endswith("__"):  # Python's own tools try such names on every module.
+        context.leave_note("lacking", name)
     return f"{name} is not in libtorch-provisioner's stand-in for torch. {_NEXT_STEP}"
 
 
@@ -170,13 +201,42 @@ def _needs_real_torch(name: str) -> Callable[..., NoReturn]:
 
 @cache
 def _cuda_home() -> str | None:
-    """Also puts its nvcc on the PATH, since some projects run a bare `nvcc`."""
     if not process.target().flavour.is_cuda:
         return None
-    home = _version_only_toolkit() if process.is_only_describing() else process.nvcc().home
-    os.environ["CUDA_HOME"] = str(home)
-    os.environ["PATH"] = os.pathsep.join((str(home / "bin"), os.environ.get("PATH", os.defpath)))
+    if context.current().cuda_home or not process.is_only_describing():
+        return str(foreign.cuda_home())
+    toolkit.put_first(home := _version_only_toolkit())
     return str(home)
+
+
+def _with_toolkit(paths: Callable[[], list[str]], folder: str) -> Callable[..., list[str]]:
+    def answer(
+        device_type: str | bool = "cpu", torch_include_dirs: bool = True, cuda: bool = False
+    ) -> list[str]:
+        with process.ending_setup_on_error():
+            home = _cuda_home() if cuda or device_type in ("cuda", True) else None
+        return [*paths(), *([f"{home}/{folder}"] if home and home != "/usr" else [])]
+
+    return answer
+
+
+def _is_gcc(compiler: str) -> bool:
+    macros = _output(compiler, "-dM", "-E", "-x", "c++", os.devnull)
+    return "__GNUC__" in macros and "__clang__" not in macros
+
+
+def _compiler_version(compiler: str) -> tuple[bool, TorchVersion]:
+    found = re.search(r"\d+\.\d+\.\d+", _output(compiler, "-dumpfullversion", "-dumpversion"))
+    return bool(found), TorchVersion(found[0] if found else "0.0.0")
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True).stdout if shutil.which(command[0]) else ""
+
+
+def _default_build_root() -> str:
+    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    return os.path.realpath(os.path.expanduser(f"{usual}/torch_extensions"))
 
 
 def _version_only_toolkit() -> Path:
@@ -203,14 +263,16 @@ def _cxx11_abi() -> bool:
 def _cmake_prefix_path() -> str:
     if process.is_only_describing():
         return f"{Path(classes.library_paths()[0]).parent}/share/cmake"
-    return f"{service.ask(service.cmake_prefix_path, vars(process.target()), False)}/share/cmake"
+    return f"{foreign.cmake_hooks()}/share/cmake"
 
 
 def _gencode_args(cflags: list[str] | None = None) -> list[str]:
-    if process.is_only_describing():
+    if process.is_only_describing() or gencode.split(cflags or []).choosing:
         return []
     with process.ending_setup_on_error():
-        return architectures.gencode_args(process.flags().plan, process.nvcc(), cflags or [])
+        return gencode.as_args(
+            architectures.wanted(process.flags().plan, process.nvcc(), process.target().arch)
+        )
 
 
 def _supported() -> list[tuple[int, int]]:
@@ -224,7 +286,9 @@ def _supported() -> list[tuple[int, int]]:
 
 def _capabilities() -> list[tuple[int, int]]:
     """The GPUs that the build is for, which need not be in this machine."""
-    named = [divmod(architecture.number, 10) for architecture in listed()]
+    arch = process.target().arch
+    wanted = [] if arch == "native" else parse_list(arch) if arch else listed()
+    named = [divmod(architecture.number, 10) for architecture in wanted]
     return (named or host_graphics().capabilities) if process.target().flavour.is_cuda else []
 
 
@@ -233,6 +297,13 @@ def _device_capability(device: object = None) -> tuple[int, int]:
         if not (capabilities := _capabilities()):
             raise ProvisionError(
                 "setup.py asks for a GPU's compute capability, and this host has no GPU.",
-                f"Name the one to build for in {VARIABLE}.",
+                f"Name the one to build for in --arch or {VARIABLE}.",
             )
     return capabilities[device if isinstance(device, int) else 0]
+
+
+def _device_properties(device: object = None) -> object:
+    """Only what is known of a GPU that need not be here."""
+    properties = _Module("torch.cuda.get_device_properties()", {})
+    vars(properties).update(zip(("major", "minor"), _device_capability(device), strict=True))
+    return properties

@@ -1,0 +1,49 @@
+"""The Python that `provision wheel` builds for."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from provisioner.errors import ProvisionError, UsageError
+
+_QUESTION = """import json, platform, sys
+assert sys.version_info >= (3, 10)
+print(json.dumps([sys.path[1:], platform.python_version()]))"""
+
+
+class Interpreter(NamedTuple):
+    program: str
+    sites: list[str]
+    version: str
+
+    @classmethod
+    def named(cls, python: str) -> Interpreter:
+        named = os.path.expanduser(python)
+        program = shutil.which(os.path.join(named, "bin/python") if os.path.isdir(named) else named)
+        step = "Name an interpreter or its environment."
+        if not program:
+            raise UsageError(f"--python {python} names no program.", step)
+        result = subprocess.run([program, "-c", _QUESTION], capture_output=True, text=True)
+        try:
+            return cls(os.path.abspath(program), *json.loads(result.stdout.splitlines()[-1]))
+        except (ValueError, IndexError, TypeError):
+            raise UsageError(f"--python {python} is not Python 3.10 or newer.", step) from None
+
+    @property
+    def markers(self) -> dict[str, str]:
+        """Those in which it can differ from ours."""
+        return {"python_full_version": self.version, "python_version": ".".join(self.version.split(".")[:2])}
+
+    def make_environment(self, root: Path) -> Path:
+        """An empty one. Gives its site-packages."""
+        if subprocess.run([self.program, "-m", "venv", "--without-pip", root], stdout=sys.stderr).returncode:
+            raise ProvisionError(
+                f"{self.program} cannot make a virtual environment.", "The reason is in the output above."
+            )
+        return next(root.glob("lib/*/site-packages"))

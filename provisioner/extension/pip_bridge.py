@@ -1,0 +1,77 @@
+"""What only pip knows: its requirement files, and its version control URLs.
+
+Its command line would run each setup.py to answer, so this calls pip's modules, in a process of their own.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+
+def requirements(*files: str) -> list[dict[str, Any]]:
+    """Each line that applies to this Python, with the file that pip would take for it."""
+    command = _pip("commands").create_command("wheel")
+    options, args = command.parse_args([f"--requirement={file}" for file in files])
+    with command.main_context():
+        session = command.get_default_session(options)
+        finder = command._build_package_finder(options, session)
+        lines = [
+            line for line in command.get_requirements(args, options, finder, session) if line.match_markers()
+        ]
+        answers = []
+        for line in (line for line in lines if not line.constraint):
+            link, specifier = line.link, line.req and line.req.specifier
+            if link is None:
+                for other in lines:
+                    if other.req and _name(other) == _name(line):
+                        specifier &= other.req.specifier
+                hashes = line.hashes(trust_internet=False)
+                best = finder.find_best_candidate(line.name, specifier, hashes).best_candidate
+                link = best and best.link
+            answers.append(
+                {
+                    "name": line.req and _name(line),
+                    "specifier": str(specifier or ""),
+                    "url": link and link.url,
+                    "is_direct": line.link is not None,
+                    "is_wheel": bool(link and link.is_wheel),
+                    "hashes": line.hash_options,
+                    "config": line.config_settings or {},
+                }
+            )
+    return answers
+
+
+def check_out(url: str, folder: str) -> None:
+    """At the revision that the URL names, with its submodules."""
+    backend = _pip("vcs").vcs.get_backend_for_scheme(url.partition(":")[0])
+    if backend is None:
+        raise ValueError(f"pip does not know {url.partition(':')[0]} URLs.")
+    backend.obtain(folder, url=_pip("utils.misc").hide_url(url), verbosity=0)
+
+
+def _pip(module: str) -> Any:
+    return import_module(f"pip._internal.{module}")
+
+
+def _name(line: Any) -> str:
+    return str(import_module("pip._vendor.packaging.utils").canonicalize_name(line.req.name))
+
+
+def main(pip_folder: str) -> None:
+    sys.path.insert(0, pip_folder)
+    reply, question, *arguments = json.load(sys.stdin)  # Not on the command line: a URL may hold a password.
+    _pip("utils.logging").setup_logging(verbosity=-1, no_color=True, user_log_file=None)
+    try:
+        answer = [globals()[question](*arguments), None]
+    except (_pip("exceptions").PipError, ValueError) as error:
+        answer = [None, str(error)]
+    Path(reply).write_text(json.dumps(answer), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,55 @@
+"""A temporary folder that has the same path from run to run, since compiler caches see the paths in it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from provisioner.emit.scratch import private_folder
+from provisioner.errors import ProvisionError
+from provisioner.store import flock
+
+
+@contextmanager
+def reserved() -> Iterator[Path]:
+    """The first that no other run holds."""
+    try:
+        parent = private_folder().resolve()
+        is_usable = flock.locks_work(parent)
+    except ProvisionError:
+        is_usable = False
+    if not is_usable:
+        with tempfile.TemporaryDirectory(prefix="provision-") as name:
+            yield Path(name).resolve()
+        return
+    for number in count():
+        with open(parent / f"wheel-{number}.lock", "ab") as lock:
+            if flock.try_lock(lock.fileno()):
+                with emptied(parent / f"wheel-{number}") as folder:
+                    yield folder
+                return
+
+
+@contextmanager
+def emptied(folder: Path) -> Iterator[Path]:
+    _remove(folder)  # What a killed run left.
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # A build may leave folders that cannot be written.
+        for parent, names, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+        shutil.rmtree(folder, ignore_errors=True)
