@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from support.builds import script
 from support.commands import isolate
+from support.extensions import cuda_13, requirements  # noqa: F401
 from support.server import Upstream
 
 settings.register_profile(

@@ -5,7 +5,6 @@ import re
 import shlex
 import shutil
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -17,51 +16,26 @@ from provisioner.extension import ninja
 from provisioner.extension.guards import stable_abi_target
 from provisioner.extension.standin import TorchVersion
 from provisioner.settings.architectures import Architecture, parse_list
-from support.archives import File, nvidia_wheel, torch_wheel
+from support.archives import File, torch_wheel
 from support.builds import have_gpus, script
 from support.commands import cli, dynamic_section, error_of, json_of, other_python, provision, run
 from support.elves import write
-from support.extensions import FAKE_NVCC, build_requirements, install_torch, make_project, setup_py
+from support.extensions import (
+    CPP,
+    CUDA,
+    FAKE_NVCC,
+    OURS,
+    TORCHS,
+    build_wheel,
+    hook,
+    install_torch,
+    make_project,
+    python,
+    setup_py,
+    wheel_contents,
+)
 
-OURS = "from provisioner.setuptools import *"
-TORCHS = "import torch\nfrom torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension, CUDA_HOME"
-CPP = 'CppExtension("package._C", ["module.cpp"])'
-CUDA = 'CUDAExtension("package._C", ["module.cpp", "kernel.cu"], libraries=["cublas", "cuda"])'
-
-
-@pytest.fixture(autouse=True)
-def cuda_13(environment, upstream):
-    upstream.publish_build("2.13.0", "cu130", padding=2_500_000)
-    upstream.publish(
-        nvidia_wheel("nvvm", "cu130"), nvidia_wheel("cuda-nvcc", "cu130", extra={"bin/nvcc": FAKE_NVCC})
-    )
-    script("nvcc", "echo 'Cuda compilation tools, release 11.8, V11.8.89'")
-    os.environ.update(
-        LIBTORCH_VERSION="2.13.0", LIBTORCH_CUDA_VERSION="cu130", NVCC_LOG=str(Path("nvcc.log").absolute())
-    )
-
-
-def wheel_contents(wheel=None):
-    with zipfile.ZipFile(wheel or next(Path("dist").glob("*.whl"))) as archive:
-        archive.extractall("site")
-    return next(Path("site").glob("*.dist-info/METADATA")).read_text()
-
-
-def hook(name, *arguments, backend="setuptools.build_meta", **options):
-    """Call a build backend as a frontend does, without the wait for an isolated environment."""
-    code = (
-        f"import os, {backend} as backend; os.makedirs('dist', exist_ok=True); backend.{name}(*{arguments!r})"
-    )
-    result = run(sys.executable, "-c", code, **options)
-    return result.stdout + result.stderr
-
-
-def build_wheel(**options):
-    return hook("build_wheel", "dist", **options)
-
-
-def python(code, **options):
-    return run(sys.executable, "-c", code, env={"PYTHONPATH": Path("site").absolute()}, cwd="/", **options)
+pytestmark = pytest.mark.usefixtures("cuda_13")
 
 
 def test_a_cuda_extension_is_built_from_headers_and_runs_beside_pips_torch(cache, upstream):
@@ -330,11 +304,6 @@ def test_the_stand_in_fails_by_name_and_never_drops_cuda_silently(code, extensio
     assert words in build_wheel(
         backend="provisioner.backend", env={"LIBTORCH_CUDA_VERSION": flavour}, status=1
     )
-
-
-@pytest.fixture(scope="session")
-def requirements(tmp_path_factory):
-    return build_requirements(tmp_path_factory.mktemp("requirements"))
 
 
 @pytest.mark.parametrize("name", ["activated", ".venv"])

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
               help="Require this very build of torch, and name it in the wheel's version.")  # fmt: skip
 @json_option
 @settings_options(
-    ("torch", "flavour", "nvcc", "arch", "archive", *SOURCES, "locked", "runtime", "local_label")
+    ("torch", "flavour", "nvcc", "gcc", "arch", "archive", *SOURCES, "locked", "runtime", "local_label")
 )
 def wheel_command(
     projects: tuple[str, ...],

@@ -47,6 +47,7 @@ def cuda_home(*, required: bool = True) -> Path | None:
         home = toolkit.expose(nvcc)
         context.update(cuda_home=str(home))
         os.environ["CUDAToolkit_ROOT"] = os.environ["CUDA_PATH"] = str(home)  # noqa: SIM112
+        _put_behind("LIBRARY_PATH", home / "lib64/stubs")  # For -lcuda on a host with no driver.
         if " " in str(home):  # CMake would read the rest as arguments, and finds nvcc on the PATH too.
             os.environ.pop("CUDACXX", None)
         else:
@@ -96,6 +97,10 @@ def _for_torchs_helper() -> None:
         os.environ.setdefault("CUDAHOSTCXX", str(program))
         os.environ["CXX"] = str(wrapper)
         os.environ.pop("CMAKE_CXX_COMPILER_LAUNCHER", None)
+
+
+def _put_behind(variable: str, folder: Path) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, (os.environ.get(variable), str(folder))))
 
 
 def _search_first(folder: Path) -> None:

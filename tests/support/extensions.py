@@ -2,13 +2,19 @@
 
 import importlib.metadata
 import io
+import os
 import shutil
+import sys
 import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import provisioner
-from support.archives import nvidia_wheels, torch_wheel, wheel
+from support.archives import nvidia_wheel, nvidia_wheels, torch_wheel, wheel
+from support.builds import script
+from support.commands import run
 
 # The default suite has no real nvcc; tests/real does. This one logs its arguments and runs c++.
 FAKE_NVCC = r"""#!/bin/sh
@@ -45,6 +51,10 @@ PyMODINIT_FUNC PyInit__C() {
   return module;
 }
 """
+OURS = "from provisioner.setuptools import *"
+TORCHS = "import torch\nfrom torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension, CUDA_HOME"
+CPP = 'CppExtension("package._C", ["module.cpp"])'
+CUDA = 'CUDAExtension("package._C", ["module.cpp", "kernel.cu"], libraries=["cublas", "cuda"])'
 
 
 def setup_py(imports, extension, more="", *, named=True):
@@ -107,3 +117,43 @@ def build_requirements(folder):
             members[f"{name}.pth"] = path_file
         wheel(name, version, members, tag="py3-none-any").save(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def requirements(tmp_path_factory):
+    return build_requirements(tmp_path_factory.mktemp("requirements"))
+
+
+@pytest.fixture
+def cuda_13(environment, upstream):
+    upstream.publish_build("2.13.0", "cu130", padding=2_500_000)
+    upstream.publish(
+        nvidia_wheel("nvvm", "cu130"), nvidia_wheel("cuda-nvcc", "cu130", extra={"bin/nvcc": FAKE_NVCC})
+    )
+    script("nvcc", "echo 'Cuda compilation tools, release 11.8, V11.8.89'")
+    os.environ.update(
+        LIBTORCH_VERSION="2.13.0", LIBTORCH_CUDA_VERSION="cu130", NVCC_LOG=str(Path("nvcc.log").absolute())
+    )
+
+
+def wheel_contents(wheel=None):
+    with zipfile.ZipFile(wheel or next(Path("dist").glob("*.whl"))) as archive:
+        archive.extractall("site")
+    return next(Path("site").glob("*.dist-info/METADATA")).read_text()
+
+
+def hook(name, *arguments, backend="setuptools.build_meta", **options):
+    """Call a build backend as a frontend does, without the wait for an isolated environment."""
+    code = (
+        f"import os, {backend} as backend; os.makedirs('dist', exist_ok=True); backend.{name}(*{arguments!r})"
+    )
+    result = run(sys.executable, "-c", code, **options)
+    return result.stdout + result.stderr
+
+
+def build_wheel(**options):
+    return hook("build_wheel", "dist", **options)
+
+
+def python(code, **options):
+    return run(sys.executable, "-c", code, env={"PYTHONPATH": Path("site").absolute()}, cwd="/", **options)
