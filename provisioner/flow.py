@@ -166,7 +166,7 @@ def repair(tree: Path, settings: Settings, reporter: Reporter) -> None:
             if path == tree:
                 with connect(settings, reporter) as (_, archives):
                     _make_tree(kind, tree, plan, archives, Writer(cache, reporter), reporter, repair=True)
-                if kind in PROFILES and (facts := read_facts(tree)):
+                if tree.parent == cache.prefixes and (facts := read_facts(tree)):
                     ensure_package(build_flags(tree, facts), cache, reporter)
                 return
     raise ProvisionError(f"Nothing says what {tree} was made from.", "Provision that build again.")
