@@ -1,6 +1,6 @@
 """Prepare for build tools that are not ours: CMake, and the real torch's helper.
 
-As a program it prepares and then runs its arguments, which `provision wheel` gives it.
+`provision wheel` runs a project's backend through `main`.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
@@ -87,6 +86,8 @@ def _for_torchs_helper() -> None:
     now = context.current()
     assert now.workspace and now.real_torch
     _search_first(Path(now.real_torch, "torch/share/cmake"))
+    # Torch's headers include those of NVIDIA's libraries, which a user's own toolkit may lack.
+    _put_behind("CPLUS_INCLUDE_PATH", process.flags().prefix / "include")
     if now.cuda_home and (launcher := compilers.nvcc_launcher()):
         os.environ.setdefault("PYTORCH_NVCC", shlex.join([*launcher, f"{now.cuda_home}/bin/nvcc"]))
     launcher, command = compilers.compiler("CXX")
@@ -116,7 +117,3 @@ def main(command: list[str]) -> int:
             return 0
         prepare()
     return subprocess.run(command).returncode  # As a child, so that our hold on the cache's trees lasts.
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -96,7 +97,9 @@ class BuildEnvironment:
     def build_wheel(self, config: Config) -> Path:
         while True:
             try:
-                return self._attempt(config)
+                with warnings.catch_warnings():  # The backend's, which are for the project's authors.
+                    warnings.simplefilter("ignore")
+                    return self._attempt(config)
             except BuildFailed:
                 said = "\n".join(self.watch.lines())
                 taken = set(map(_name_of, self._chosen))
@@ -154,7 +157,8 @@ class BuildEnvironment:
             raise subprocess.CalledProcessError(status, cmd)
 
     def _prepared(self, command: Sequence[str]) -> list[str]:
-        return [str(self._python), "-I", "-m", "provisioner.extension.foreign", *command]
+        code = "import sys; from provisioner.extension.foreign import main; sys.exit(main(sys.argv[1:]))"
+        return [str(self._python), "-I", "-c", code, *command]
 
     def _run(self, command: Sequence[str], more: Mapping[str, str] | None = None) -> int:
         status = self.watch.run(
