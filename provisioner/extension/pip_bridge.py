@@ -6,6 +6,7 @@ Its command line would run each setup.py to answer, so this calls pip's modules,
 from __future__ import annotations
 
 import json
+import logging.config  # noqa: F401  pip's own entry point imports it for the rest of pip.
 import sys
 from importlib import import_module
 from pathlib import Path

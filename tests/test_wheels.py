@@ -1,0 +1,318 @@
+"""`provision wheel`: its sources, the real torch, other build tools and uv, with real pip, git and CMake."""
+
+import io
+import json
+import os
+import re
+import shutil
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from provisioner.extension import workspace
+from support.archives import File, torch_wheel, wheel
+from support.builds import script
+from support.commands import dynamic_section, needs, provision, run
+from support.elves import write
+from support.extensions import CPP, TORCHS, install_torch, make_project, python, setup_py, wheel_contents
+
+PURE = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+# A backend in the project's own folder. Its wheel holds what it saw.
+BACKEND = """import json, os, zipfile
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    name = open("name").read()
+    with zipfile.ZipFile(f"{folder}/{name}-1-py3-none-any.whl", "w") as archive:
+        beside = sorted(os.listdir("../shared")) if os.path.isdir("../shared") else []
+        archive.writestr("seen.json", json.dumps([config_settings, beside]))
+    return f"{name}-1-py3-none-any.whl"
+"""
+PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+
+
+@pytest.fixture(autouse=True)
+def offline_pip(cuda_13, requirements):
+    os.environ["PIP_FIND_LINKS"] = str(requirements)
+
+
+def pure_wheel(name, version, members=None, **options):
+    info = {f"{name}-{version}.dist-info/WHEEL": PURE}
+    return wheel(name, version, info | (members or {}), tag="py3-none-any", **options)
+
+
+def plain_project(folder, name):
+    for file, text in {"pyproject.toml": PYPROJECT, "backend.py": BACKEND, "name": name}.items():
+        write(Path(folder, file), text.encode())
+    return Path(folder)
+
+
+def sdist_of(name):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        archive.add(plain_project(f"{name}-1", name))
+    return File(f"{name}-1.tar.gz", buffer.getvalue())
+
+
+def seen_by(path):
+    return json.loads(zipfile.ZipFile(path).read("seen.json"))
+
+
+def git(folder, *arguments):
+    return run(
+        "git", "-c", "user.name=a", "-c", "user.email=a@b.invalid", *arguments, cwd=folder
+    ).stdout.strip()
+
+
+def commit(folder):
+    for command in (("init",), ("add", "."), ("commit", "-m", "more")):
+        git(folder, *command)
+    return git(folder, "rev-parse", "HEAD")
+
+
+def environment_with_torch(name, version, flavour):
+    run(sys.executable, "-m", "venv", "--without-pip", name)
+    site = next(Path(name).glob("lib/*/site-packages"))
+    install_torch(site, version, flavour)
+    return site
+
+
+@needs("git")
+def test_a_git_url_and_a_requirements_file_and_one_failure_does_not_lose_the_rest(upstream):
+    os.environ.update(
+        GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0="protocol.file.allow", GIT_CONFIG_VALUE_0="always"
+    )
+    inner = write("inner/from_the_submodule", b"").parent
+    commit(inner)
+    repository = plain_project("repository/python", "cloned").parent.absolute()
+    commit(repository)
+    git(repository, "submodule", "add", inner.as_uri(), "shared")
+    revision = commit(repository)
+    (repository / "python/name").write_text("too_new")
+    commit(repository)
+    listed, forged = sdist_of("listed"), sdist_of("forged")
+    upstream.publish(listed, forged, pure_wheel("ready", "1"), sdist_of("ready"))
+    Path("more.txt").write_text(f"listed==1 \\\n  --hash=sha256:{listed.sha256} --config-settings own=1\n")
+    Path("requirements.txt").write_text(
+        f"ready  # a comment\n-r more.txt\nabsent; python_version < '3'\nforged --hash=sha256:{listed.sha256}\n"
+    )
+    url = f"cloned @ git+{repository.as_uri()}@{revision}#subdirectory=python"
+    settings = ("-C", "a=1", "-C", "a=2=3")
+    result = provision("wheel", "./nowhere", url, "-r", "requirements.txt", *settings, "--json", status=1)
+    answer = json.loads(result.stdout)
+    cloned, listed = (each["path"] for each in answer["wheels"])
+    assert Path(cloned).name.startswith("cloned-") and answer["wheels"][0]["torch"] is None
+    assert seen_by(cloned) == [{"a": ["1", "2=3"]}, [".git", "from_the_submodule"]]
+    assert seen_by(listed)[0] == {"a": ["1", "2=3"], "own": "1"}
+    assert answer["left_to_pip"] == ["ready"] and "ready is left to pip: a wheel fits" in result.stderr
+    assert sorted(each["source"] for each in answer["failed"]) == ["./nowhere", "forged"]
+    assert (
+        f"has the sha256 {forged.sha256}" in result.stderr
+        and "2 of 4 projects did not build" in result.stderr
+    )
+    assert not upstream.requests_for("/files/torch")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ((), 2, "nothing to build"),
+        ((".", "-C", "key"), 2, "Write KEY=VALUE"),
+        ((".", "--build-requirement", "torch==2.9"), 2, "--no-stand-in"),
+        ((".", "--build-requirement", "--index-url=x"), 2, "is not a requirement"),
+        ((".", "--arch", "native"), 1, "this host has no GPU"),
+        (("-r", "absent.txt"), 2, "absent.txt"),
+        (("{here}#subdirectory=..",), 2, "has no folder '..'"),
+        (("git+{here}/absent",), 1, "could not be checked out"),
+        (("git+http://me:secret@{host}/x", "--offline"), 1, "--offline allows no network"),
+        (("http://me:secret@{host}/files/x-1-py3-none-any.whl",), 2, "is a wheel already"),
+    ],
+)
+def test_bad_input_is_refused_before_any_build(arguments, status, words, upstream):
+    places = {"here": Path.cwd().as_uri(), "host": upstream.url.removeprefix("http://")}
+    message = provision("wheel", *(each.format(**places) for each in arguments), status=status).stderr
+    assert words in message and "secret" not in message and "Installing" not in message
+
+
+def test_an_old_setup_py_builds_with_no_option_and_a_build_requirement_replaces_the_projects(
+    upstream, requirements
+):
+    (newest,) = requirements.glob("setuptools-*.whl")
+    with zipfile.ZipFile(newest) as archive:
+        entry_points = next(archive.read(name) for name in archive.namelist() if name.endswith("points.txt"))
+        members = {"setuptools.pth": archive.read("setuptools.pth"), "pkg_resources.py": "OLD = True"}
+    old = pure_wheel("setuptools", "80", members | {"setuptools-80.dist-info/entry_points.txt": entry_points})
+    upstream.publish(old, *(pure_wheel("helper", each, {"helper.py": f"V = {each}"}) for each in "12"))
+    code = "import pkg_resources, helper; assert pkg_resources.OLD and helper.V == 1"
+    make_project(
+        f"{code}\nfrom setuptools import setup\nsetup(packages=[])", requires='"setuptools", "helper>=2"'
+    )
+    Path("kernel.cu").unlink()
+    result = provision("wheel", ".", "--build-requirement", "helper==1")
+    assert "The build needs setuptools<81" in result.stderr and Path(result.stdout.strip()).exists()
+
+
+NEEDS_MORE = """import os, torch
+from torch import only_in_the_real_one
+from setuptools import Extension, setup
+root = os.path.dirname(torch.__file__)
+setup(name="package", version="1.0", packages=["package"], ext_modules=[Extension(
+    "package._C", ["module.cpp"], include_dirs=[root + "/include/torch/csrc/api/include"],
+    library_dirs=[root + "/lib"], runtime_library_dirs=[root + "/lib"], libraries=["c10", "torch_cpu"])])
+"""
+
+
+def test_when_the_stand_in_is_not_enough_the_environments_torch_is_used_unless_forbidden(upstream):
+    make_project(NEEDS_MORE)
+    Path("kernel.cu").unlink()
+    site = environment_with_torch("venv", "2.13.0", "cu130")
+    with open(site / "torch/__init__.py", "a") as package:
+        package.write("only_in_the_real_one = 1\n")
+    refusal = provision("wheel", ".", "--python", "venv", "--stand-in", status=1).stderr
+    assert "torch.only_in_the_real_one is not in" in refusal and "uses the real torch" not in refusal
+    result = provision("wheel", ".", "--python", "venv", "--torch", "installed", "--json")
+    assert re.search(
+        r"asking for torch.only_in_the_real_one.*real torch 2.13.0\+cu130.*downloads nothing", result.stderr
+    )
+    (built,) = json.loads(result.stdout)["wheels"]
+    assert built["real_torch"] and "Requires-Dist: torch==2.13.*" in wheel_contents(built["path"])
+    assert "venv" not in dynamic_section(next(Path("site/package").glob("*.so")))
+
+
+def installable_torch(version, flavour="cpu", label=False):
+    """A torch wheel that pip and uv accept, which has no dependency."""
+    archive = zipfile.ZipFile(io.BytesIO(torch_wheel(version, flavour, requires=[]).data))
+    members = {name: archive.read(name) for name in archive.namelist() if name.startswith("torch/")}
+    members["torch/__init__.py"] = f"only_in_the_real_one = 1\n__version__ = '{version}+{flavour}'"
+    named = f"{version}+{flavour}" if label else version
+    members[f"torch-{named}.dist-info/WHEEL"] = PURE
+    return wheel("torch", named, members)
+
+
+def test_with_no_torch_at_hand_one_is_installed_after_saying_its_size(upstream):
+    upstream.publish(installable_torch("2.12.0"))
+    make_project(NEEDS_MORE)
+    result = provision("wheel", ".", "--torch", "2.12.0", "--flavour", "cpu", "--no-stand-in")
+    assert re.search(
+        r"real torch 2.12.0\+cpu is installed for this run. That downloads about \d+.\d kB", result.stderr
+    )
+    wheel_contents(result.stdout.strip())
+    install_torch("site", "2.12.0", "cpu")
+    assert python("from package import _C; print(_C.answer)").stdout == "42\n"
+
+
+CMAKE_SETUP = """import os, subprocess
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+class Build(build_ext):
+    def build_extension(self, ext):
+        subprocess.check_call(["cmake", "-B", self.build_temp, f"-DOUT={os.path.abspath(self.build_lib)}/package"])
+        subprocess.check_call(["cmake", "--build", self.build_temp])
+setup(packages=["package"], ext_modules=[Extension("package._C", [])], cmdclass={"build_ext": Build})
+"""
+# The fake nvcc would not pass CMake's trials, so this runs it by hand. tests/real has CMake's own CUDA language.
+CMAKE_LISTS = """cmake_minimum_required(VERSION 3.18)
+project(package CXX)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+set(prefix "$ENV{LIBTORCH}")
+add_library(_C MODULE module.cpp)
+set_target_properties(_C PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${OUT}")
+target_include_directories(_C PRIVATE "${prefix}/include/torch/csrc/api/include")
+target_link_directories(_C PRIVATE "${prefix}/lib")
+target_link_libraries(_C PRIVATE Python::Module torch_cpu)
+if("$ENV{WITH_CUDA}")
+  add_custom_command(OUTPUT kernel.o COMMAND "$ENV{CUDA_HOME}/bin/nvcc" -gencode=arch=compute_75,code=sm_75
+    -fPIC -c "${CMAKE_SOURCE_DIR}/kernel.cu" -o kernel.o)
+  target_sources(_C PRIVATE kernel.o)
+endif()
+"""
+
+
+@needs("cmake", "make")
+def test_a_cmake_project_gets_nvcc_the_arch_and_the_requirement_and_never_drops_cuda_silently():
+    make_project(
+        CMAKE_SETUP, '[project]\nname = "package"\nversion = "1.0"\ndependencies = ["torch"]', requires=""
+    )
+    Path("CMakeLists.txt").write_text(CMAKE_LISTS)
+    Path("kernel.cu").write_text('__attribute__((section(".nv_fatbin"))) char code[8] = {1};\n')
+    os.environ["CCACHE_DIR"] = str(Path("ccache").absolute())
+    assert (
+        "The wheel has no CUDA code, although the flavour is cu130"
+        in provision("wheel", ".", status=1).stderr
+    )
+    assert not list(Path("dist").iterdir())
+    result = provision("wheel", ".", "--arch", "8.6", "--local-label", env={"WITH_CUDA": 1})
+    assert re.findall(r",code=(\w+)", Path("nvcc.log").read_text()) == ["sm_86"]
+    assert "--arch 8.6 replaces the project's own architectures: 7.5" in result.stderr
+    assert re.search(r"(?m)^\d+:\d\d \[100%\] Linking", result.stderr)
+    metadata = wheel_contents(result.stdout.strip())
+    assert "Version: 1.0+torch2.13cu130\n" in metadata and "Requires-Dist: torch==2.13.*\n" in metadata
+    section = dynamic_section("site/package/_C.so")
+    assert "[$ORIGIN/../torch/lib]" in section and "[libtorch_cpu.so]" in section
+    install_torch("site", "2.13.0", "cu130")
+    assert python("from package import _C; print(_C.answer)").stdout == "42\n"
+
+
+def test_ccache_is_used_unasked_and_a_failure_shows_the_first_error_alone():
+    make_project(setup_py(TORCHS, CPP))
+    Path("kernel.cu").unlink()
+    Path("module.cpp").write_text("#warning much noise\nint first = nowhere;\nint second = neither;\n")
+    script("ccache", f'touch {Path.cwd()}/launched; exec "$@"')
+    message = provision("wheel", ".", status=1).stderr
+    assert Path("launched").exists()
+    assert "module.cpp:2:13: error" in message and "much noise" not in message and "neither" not in message
+    assert "much noise" in Path(re.search(r"The full log is (.*)", message)[1]).read_text()
+
+
+def test_runs_share_a_path_one_after_another_and_never_at_once():
+    with workspace.reserved() as first, workspace.reserved() as second:
+        assert first != second
+        write(first / "left", b"")
+    with workspace.reserved() as again:
+        assert again == first and not list(again.iterdir())
+
+
+def test_the_recipe_for_uv_never_leaves_an_extension_beside_another_torch(upstream):
+    upstream.publish(installable_torch("2.11.0"), installable_torch("2.12.0"))
+    make_project(setup_py(TORCHS, CPP), requires='"setuptools", "torch"')
+    application = Path("../application").resolve()
+    (application / "wheels").mkdir(parents=True)
+    env = {
+        "UV_NO_CONFIG": None,
+        "UV_CACHE_DIR": application.parent / "uv",
+        "UV_DEFAULT_INDEX": upstream.index,
+    }
+
+    def sync(torch, status=0):
+        (application / "pyproject.toml").write_text(
+            f'[project]\nname = "application"\nversion = "1"\nrequires-python = ">=3.10"\n'
+            f'dependencies = ["torch=={torch}", "package"]\n'
+            '[tool.uv]\nfind-links = ["wheels"]\nno-build-package = ["package"]\n'
+        )
+        said = run("uv", "sync", "--python", sys.executable, cwd=application, env=env, status=status).stderr
+        return said if status else next(application.glob(".venv/lib/*/*/package-*.dist-info")).stem
+
+    def build(version):
+        shutil.rmtree("build", ignore_errors=True)
+        provision(
+            "wheel",
+            ".",
+            "--torch",
+            version,
+            "--flavour",
+            "cpu",
+            "--exact-torch",
+            "-o",
+            application / "wheels",
+        )
+
+    build("2.11.0")
+    assert sync("2.11.0") == "package-1.0+torch2.11.0cpu"
+    assert "depends on torch===2.11.0" in " ".join(sync("2.12.0", status=1).split())
+    build("2.12.0")
+    assert sync("2.12.0") == "package-1.0+torch2.12.0cpu"
+    assert sync("2.11.0") == "package-1.0+torch2.11.0cpu"
+    upstream.publish(installable_torch("2.11.0", "cu130", label=True))
+    shutil.rmtree(env["UV_CACHE_DIR"])
+    assert "torch===2.11.0" in sync("2.11.0+cu130", status=1)
