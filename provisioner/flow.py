@@ -11,7 +11,7 @@ from provisioner.emit.in_prefix import ensure_package
 from provisioner.errors import NetworkError, ProvisionError, Unavailable
 from provisioner.lock.file import read_lock
 from provisioner.lock.lookup import from_lock
-from provisioner.model.plan import Plan, Profile
+from provisioner.model.plan import TOOL_KINDS, Plan, Profile
 from provisioner.report import Reporter
 from provisioner.resolve import tools
 from provisioner.resolve.host import host_name
@@ -166,7 +166,7 @@ def repair(tree: Path, settings: Settings, reporter: Reporter) -> None:
             if path == tree:
                 with connect(settings, reporter) as (_, archives):
                     _make_tree(kind, tree, plan, archives, Writer(cache, reporter), reporter, repair=True)
-                if tree.parent == cache.prefixes and (facts := read_facts(tree)):
+                if kind not in TOOL_KINDS and (facts := read_facts(tree)):
                     ensure_package(build_flags(tree, facts), cache, reporter)
                 return
     raise ProvisionError(f"Nothing says what {tree} was made from.", "Provision that build again.")
