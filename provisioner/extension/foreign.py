@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 import shutil
 import subprocess
 import sysconfig
@@ -88,8 +87,6 @@ def _for_torchs_helper() -> None:
     _search_first(Path(now.real_torch, "torch/share/cmake"))
     # Torch's headers include those of NVIDIA's libraries, which a user's own toolkit may lack.
     _put_behind("CPLUS_INCLUDE_PATH", process.flags().prefix / "include")
-    if now.cuda_home and (launcher := compilers.nvcc_launcher()):
-        os.environ.setdefault("PYTORCH_NVCC", shlex.join([*launcher, f"{now.cuda_home}/bin/nvcc"]))
     launcher, command = compilers.compiler("CXX")
     if launcher:
         program = Path(shutil.which(command[0]) or command[0])

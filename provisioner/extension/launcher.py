@@ -1,7 +1,8 @@
-"""Stands in front of nvcc where a project runs it without us: `WORKSPACE replace|advise LIST NVCC ARGS...`."""
+"""Stands in front of nvcc where a project runs it without us: `JSON NVCC ARGUMENT...`."""
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -14,16 +15,17 @@ from provisioner.settings.architectures import parse_list
 _FOR_ONE = {"-ptx", "--ptx", "-cubin", "--cubin", "-optix-ir", "--optix-ir"}
 
 
-def main(workspace: str, task: str, architectures: str, nvcc: str, *given: str) -> None:
-    args, message = list(given), ""
-    if task == "advise":
-        message = gencode.advice(args, architectures)
-    elif _FOR_ONE.isdisjoint(args) and (gencode.split(args).choosing or _compiles(args)):
-        args, message = gencode.replace(args, parse_list(architectures))
+def main(
+    nvcc: str, args: list[str], *, workspace: str, arch: str | None, gpu: str | None, launcher: list[str]
+) -> None:
+    message = gencode.advice(args, gpu) if gpu else ""
+    if arch and _FOR_ONE.isdisjoint(args) and (gencode.split(args).choosing or _compiles(args)):
+        args, message = gencode.replace(args, parse_list(arch))
     # Not on stderr, which ccache would store and CMake would parse. CMake's own trials are not the project's.
     if message and "/CMakeFiles/" not in os.getcwd():
         Notes(Path(workspace)).add("message", message)
-    os.execv(nvcc, [nvcc, *args])
+    command = [*(launcher if "-c" in args else ()), nvcc, *args]
+    os.execvp(command[0], command)
 
 
 def _compiles(args: list[str]) -> bool:
@@ -31,4 +33,4 @@ def _compiles(args: list[str]) -> bool:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[2], sys.argv[3:], **json.loads(sys.argv[1]))

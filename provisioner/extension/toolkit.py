@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import shlex
 import sys
@@ -10,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from provisioner.errors import ProvisionError
-from provisioner.extension import architectures, context, gencode, process
+from provisioner.extension import architectures, compilers, context, gencode, process
 from provisioner.extension.nvcc import Nvcc, users_nvcc
 from provisioner.settings.architectures import VARIABLE
 
@@ -37,9 +38,14 @@ def expose(nvcc: Nvcc) -> Path:
         if arch:
             names = (f"{number}{suffix}{'' if ptx else '-real'}" for number, suffix, ptx in wanted)
             os.environ["CUDAARCHS"] = ";".join(names)
-    if now.workspace and (arch or architectures.only_gpu()):
-        task = ["replace", listed] if arch else ["advise", architectures.only_gpu() or ""]
-        home = _with_wrapped_nvcc(nvcc, Path(now.workspace), task)
+    # Without ninja, torch's helper has no way to be told of a launcher, so the wrapper runs that too.
+    launcher = compilers.nvcc_launcher() if now.real_torch and "PYTORCH_NVCC" not in os.environ else []
+    gpu = None if arch else architectures.only_gpu()
+    if now.workspace and (arch or gpu or launcher):
+        task = {"workspace": now.workspace, "arch": arch and listed, "gpu": gpu, "launcher": launcher}
+        home = _with_wrapped_nvcc(nvcc, Path(now.workspace), json.dumps(task))
+        if launcher:
+            os.environ.pop("CMAKE_CUDA_COMPILER_LAUNCHER", None)
     put_first(home)
     return home
 
@@ -61,7 +67,7 @@ def write_wrapper(script: Path, command: list[str], program: Path) -> None:
     os.utime(script, (date, date))
 
 
-def _with_wrapped_nvcc(nvcc: Nvcc, workspace: Path, task: list[str]) -> Path:
+def _with_wrapped_nvcc(nvcc: Nvcc, workspace: Path, task: str) -> Path:
     """Links to the toolkit, but for nvcc itself: whatever runs it, we see its arguments first."""
     home = workspace / "cuda"
     if nvcc.home == home:
@@ -73,6 +79,6 @@ def _with_wrapped_nvcc(nvcc: Nvcc, workspace: Path, task: list[str]) -> Path:
         is_shared = entry.parent.name == "bin" and str(entry.parent) in os.get_exec_path()
         if not os.path.lexists(link) and not is_shared:
             link.symlink_to(entry)
-    launcher = [sys.executable, "-I", "-m", "provisioner.extension.launcher", str(workspace), *task]
+    launcher = [sys.executable, "-I", "-m", "provisioner.extension.launcher", task]
     write_wrapper(home / "bin/nvcc", [*launcher, str(nvcc.program)], nvcc.program)
     return home
