@@ -92,6 +92,15 @@ def test_a_build_in_another_folder_with_another_cache_hits_and_another_flag_or_t
     assert hits("torch", LIBTORCH_VERSION="2.14.0")[0] == 0
 
 
+def test_a_package_from_another_environment_is_compiled_anew_though_its_headers_are_older():
+    extension = CPP.replace("])", '], include_dirs=[os.environ["SITE"] + "/dep/include"])')
+    make_project(setup_py(f"{OURS}\nimport os", extension))
+    Path("module.cpp").write_text("#include <dep.h>\n")
+    other = write("../other/site-packages/dep/include/dep.h", b"#error the other one\n").resolve()
+    build_wheel(env={"SITE": write("../one/site-packages/dep/include/dep.h", b"").resolve().parents[2]})
+    assert "the other one" in build_wheel(env={"SITE": other.parents[2]}, status=1)
+
+
 def test_a_failed_compile_ends_with_its_first_error_and_a_good_one_shows_its_warnings():
     make_project(setup_py(OURS, CPP))
     source = Path("module.cpp").read_text() + "#warning much noise\n" * 50

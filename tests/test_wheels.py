@@ -245,7 +245,7 @@ def test_a_cmake_project_gets_nvcc_the_arch_and_the_requirement_and_never_drops_
     result = provision("wheel", ".", "--arch", "8.6", "--local-label", env={"WITH_CUDA": 1})
     assert re.findall(r",code=(\w+)", Path("nvcc.log").read_text()) == ["sm_86"]
     assert "--arch 8.6 replaces the project's own architectures: 7.5" in result.stderr
-    assert re.search(r"(?m)^\d+:\d\d \[100%\] Linking", result.stderr)
+    assert re.search(r"(?m)^\d+:\d\d \[100%\] .*_C.so", result.stderr)
     metadata = wheel_contents(result.stdout.strip())
     assert "Version: 1.0+torch2.13cu130\n" in metadata and "Requires-Dist: torch==2.13.*\n" in metadata
     section = dynamic_section("site/package/_C.so")
@@ -278,17 +278,15 @@ def test_the_recipe_for_uv_never_leaves_an_extension_beside_another_torch(upstre
     make_project(setup_py(TORCHS, CPP), requires='"setuptools", "torch"')
     application = Path("../application").resolve()
     (application / "wheels").mkdir(parents=True)
-    env = {
-        "UV_NO_CONFIG": None,
-        "UV_CACHE_DIR": application.parent / "uv",
-        "UV_DEFAULT_INDEX": upstream.index,
-    }
+    for version in ("2.11.0", "2.12.0"):
+        installable_torch(version).save(application / "wheels")
+    env = {"UV_NO_CONFIG": None, "UV_CACHE_DIR": application.parent / "uv", "UV_OFFLINE": 1}
 
     def sync(torch, status=0):
         (application / "pyproject.toml").write_text(
             f'[project]\nname = "application"\nversion = "1"\nrequires-python = ">=3.10"\n'
             f'dependencies = ["torch=={torch}", "package"]\n'
-            '[tool.uv]\nfind-links = ["wheels"]\nno-build-package = ["package"]\n'
+            '[tool.uv]\nfind-links = ["wheels"]\nno-build-package = ["package"]\nno-index = true\n'
         )
         said = run("uv", "sync", "--python", sys.executable, cwd=application, env=env, status=status).stderr
         return said if status else next(application.glob(".venv/lib/*/*/package-*.dist-info")).stem
@@ -309,10 +307,9 @@ def test_the_recipe_for_uv_never_leaves_an_extension_beside_another_torch(upstre
 
     build("2.11.0")
     assert sync("2.11.0") == "package-1.0+torch2.11.0cpu"
-    assert "depends on torch===2.11.0" in " ".join(sync("2.12.0", status=1).split())
+    assert re.search(r"package.*torch=+2.11.0", sync("2.12.0", status=1), re.DOTALL)
     build("2.12.0")
     assert sync("2.12.0") == "package-1.0+torch2.12.0cpu"
     assert sync("2.11.0") == "package-1.0+torch2.11.0cpu"
-    upstream.publish(installable_torch("2.11.0", "cu130", label=True))
-    shutil.rmtree(env["UV_CACHE_DIR"])
-    assert "torch===2.11.0" in sync("2.11.0+cu130", status=1)
+    installable_torch("2.11.0", "cu130", label=True).save(application / "wheels")
+    assert "unsatisfiable" in sync("2.11.0+cu130", status=1)

@@ -21,12 +21,18 @@ class Aliases:
     def __init__(self, folder: Path) -> None:
         # Keep it short: gcc puts a system header's real path in place of a longer one.
         self._folder = folder
+        # Every compile depends on this file, since ninja cannot see that a link has come to lead elsewhere.
+        self.stamp = folder / "links.changed"
+        if not self.stamp.exists():
+            self.stamp.touch()
 
     def link(self, kind: str, target: Path, identity: str | None = None) -> Path:
         """A plain name also suits nvcc, which passes paths through a shell and splits them at commas."""
         link = self._folder / f"{kind}-{short_hash(identity or target.name)[:6]}"
-        if not link.is_symlink() or os.readlink(link) != str(target):
-            link.unlink(missing_ok=True)
+        if link.is_symlink() and os.readlink(link) != str(target):
+            link.unlink()
+            self.stamp.touch()
+        if not link.is_symlink():
             link.symlink_to(target)
         return link
 
@@ -38,7 +44,7 @@ class Aliases:
             link = self._claim(package[2], Path(package[1]))
             return f"{link}/{package[3]}" if link else path
         if path == sysconfig.get_path("include"):
-            return str(self.link("python", Path(path), sysconfig.get_python_version()))
+            return str(self.link("python", Path(path)))
         project = os.path.join(os.getcwd(), "")
         return os.path.join(path, "")[len(project) :].rstrip("/") or "." if _is_in(path, project) else path
 

@@ -79,8 +79,8 @@ class Watch:
         self._hear(line)
         if step := _STEP.match(line):
             self._done, subject = step.groups()
-            if len(subject) > 100:  # A whole command.
-                subject = os.path.basename([*_SOURCE.findall(subject)[-1:], ""][0])
+            if len(subject) > 100:  # A whole command, or a long path.
+                subject = os.path.basename((_SOURCE.findall(subject) or subject.split())[-1])[:100]
             self._say(f"{self._done} {subject}".rstrip())
 
     def _say(self, text: str) -> None:

@@ -100,7 +100,9 @@ class Recipe:
             command += [] if self.debug else ["-DNDEBUG"]  # As Python's own flags do.
             command += args if is_c else [*args, standard]
         command += ["-MMD", "-MF", f"{output}.d", "-c", source, "-o", output]
-        return Step(command, output, [source, *module.depends], f"{output}.d", is_nvcc)
+        return Step(
+            command, output, [source, *module.depends, str(self._aliases.stamp)], f"{output}.d", is_nvcc
+        )
 
     def _nvcc_command(self, module: Module) -> list[str]:
         assert self.nvcc

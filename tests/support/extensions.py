@@ -29,7 +29,7 @@ for word; do
   shift
   case $previous:$word in
     -o:* | -MF:*) set -- "$@" "$word" ;;
-    -ccbin:* | *:-ccbin | *:-Xcompiler | *:--expt* | *:-gencode* | *:-arch*) ;;
+    -ccbin:* | -gencode:* | *:-ccbin | *:-Xcompiler | *:--expt* | *:-gencode* | *:-arch*) ;;
     *) set -- "$@" "$word" ;;
   esac
   previous=$word
