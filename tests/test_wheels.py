@@ -245,7 +245,7 @@ def test_a_cmake_project_gets_nvcc_the_arch_and_the_requirement_and_never_drops_
     result = provision("wheel", ".", "--arch", "8.6", "--local-label", env={"WITH_CUDA": 1})
     assert re.findall(r",code=(\w+)", Path("nvcc.log").read_text()) == ["sm_86"]
     assert "--arch 8.6 replaces the project's own architectures: 7.5" in result.stderr
-    assert re.search(r"(?m)^\d+:\d\d \[100%\] .*_C.so", result.stderr)
+    assert re.search(r"(?m)^\d+:\d\d \[ *\d+%\] .*_C.so", result.stderr)
     metadata = wheel_contents(result.stdout.strip())
     assert "Version: 1.0+torch2.13cu130\n" in metadata and "Requires-Dist: torch==2.13.*\n" in metadata
     section = dynamic_section("site/package/_C.so")

@@ -34,7 +34,7 @@ _TAKEN_FOR_GRANTED = ("setuptools", "wheel", "packaging", "numpy", "ninja", "psu
 _REMEDIES = {
     "setuptools<81": r"No module named 'pkg_resources'",
     "pybind11": r"No module named '?pybind11|configuration file provided by \"pybind11\"|Findpybind11\.cmake",
-    "cython": r"No module named 'Cython'",
+    "cython": r"(?i)(No module named|requires?|install)\W+cython",
 }
 
 
