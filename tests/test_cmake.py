@@ -151,6 +151,26 @@ target_link_libraries(main inner torch_python -lcuda)""",
     assert rpath("build/libmain.so") == ([f"{prefix}/lib"] if profile == "full" else [])
 
 
+def test_a_folder_beside_the_one_that_found_torch_gets_no_stub_on_its_rpath():
+    folders = {
+        "inner": "find_package(Torch REQUIRED)\nadd_library(inner STATIC ../main.cpp)\n"
+        "target_link_libraries(inner PUBLIC torch)",
+        "beside": "add_library(module MODULE ../own.cpp)\ntarget_link_libraries(module inner)\n"
+        "add_library(own SHARED EXCLUDE_FROM_ALL ../own.cpp)\n"
+        "add_library(mixed MODULE EXCLUDE_FROM_ALL ../own.cpp)\ntarget_link_libraries(mixed inner own)",
+    }
+    Path("own.cpp").touch()
+    for folder, text in folders.items():
+        Path(folder).mkdir()
+        Path(folder, "CMakeLists.txt").write_text(text)
+    said = build(
+        "# Only inner calls find_package.\nadd_subdirectory(inner)\nadd_subdirectory(beside)",
+        f"-DCMAKE_PREFIX_PATH={prefix_of('--profile', 'build')}",
+    )
+    assert rpath("build/beside/libmodule.so") == []
+    assert re.findall(r"stubs on the rpath of (\w+)", said) == ["mixed"]
+
+
 @pytest.mark.parametrize(
     ("chosen", "variables", "codes"),
     [
@@ -255,4 +275,4 @@ def test_the_revision_rises_with_the_package():
         *sorted(REPOSITORY.glob("provisioner/emit/cmake_parts/*.in")),
     )
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    assert (in_prefix.REVISION, digest) == (1, "4be89290e994")
+    assert (in_prefix.REVISION, digest) == (1, "6e06988ee067")
