@@ -11,10 +11,12 @@ import re
 import sysconfig
 from pathlib import Path
 
+from provisioner.emit.scratch import private_folder, write_files
 from provisioner.model.plan import short_hash
 
 _TAKES_A_PATH = ("-I", "-isystem", "-iquote", "-idirafter", "-include", "--include-path")
 _JOINED = re.compile(rf"((?:{'|'.join(_TAKES_A_PATH)})=?)(/.*)")
+_packages: dict[str, Path] = {}
 
 
 class Aliases:
@@ -61,7 +63,13 @@ class Aliases:
         return self.link("package", package, name) if _packages.setdefault(name, package) == package else None
 
 
-_packages: dict[str, Path] = {}
+def placeholder(module: str, source: str) -> Path:
+    """An empty file to compile, with the real source as a header of it.
+
+    nvcc gives its inner tools the real path of the file that it compiles, and sccache hashes their arguments.
+    """
+    name = f"{short_hash([module, source])}/{Path(source).stem}.cu"
+    return write_files(private_folder() / "sources", {name: ""}) / name
 
 
 def _is_in(path: str, folder: str) -> bool:

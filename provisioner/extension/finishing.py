@@ -172,8 +172,10 @@ def _mend_rpath(path: Path, elf: Elf, tree: Path, private: list[str], site_folde
     ]
     if _links_torch(elf) and not path.relative_to(tree).parts[0].endswith(".data"):
         site = "$ORIGIN" + "/.." * (len(path.relative_to(tree).parts) - 1)
-        linked = filter(None, (site_folders.get(libraries.stem(name)) for name in elf.needed))
+        linked = filter(None, (_site_folder(name, site_folders) for name in elf.needed))
         after = list(dict.fromkeys([*after, *(f"{site}/{folder}" for folder in ("torch/lib", *linked))]))
+    if any((path.parent / name).is_file() for name in elf.needed) and "$ORIGIN" not in after:
+        after.insert(0, "$ORIGIN")  # The project's own libraries, which CMake found in its build folder.
     if after == before:
         return
     patchelf = shutil.which("patchelf", path=sysconfig.get_path("scripts")) or shutil.which("patchelf")
@@ -184,6 +186,14 @@ def _mend_rpath(path: Path, elf: Elf, tree: Path, private: list[str], site_folde
     result = subprocess.run([patchelf, *change, path], capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise ProvisionError(f"patchelf cannot change {path.name}: {result.stderr.strip()}", "Report it.")
+
+
+def _site_folder(library: str, site_folders: dict[str, str]) -> str | None:
+    """Where pip puts it. From CUDA 13 on, the libraries that torch does not use lie beside the others."""
+    component, runtime = libraries.component_of_library(library), site_folders.get("cudart", "")
+    if component in libraries.NOT_TORCHS and runtime:
+        return runtime.replace("cuda_runtime", component)
+    return site_folders.get(libraries.stem(library))
 
 
 def _is_below(folder: Path, root: Path) -> bool:

@@ -12,7 +12,7 @@ from provisioner import libraries
 from provisioner.emit.flags import BuildFlags
 from provisioner.emit.linkers import is_anchored
 from provisioner.extension import architectures, compilers, gencode
-from provisioner.extension.aliases import Aliases
+from provisioner.extension.aliases import Aliases, placeholder
 from provisioner.extension.context import reporter
 from provisioner.extension.ninja import Step
 from provisioner.extension.nvcc import Nvcc, check_host
@@ -88,9 +88,13 @@ class Recipe:
         source = self._aliases.stable(source)
         output = str(self.folder / module.name / f"{Path(source).stem}-{short_hash(source)[:6]}.o")
         is_nvcc, users = is_cuda_source(source), module.compile_args["cxx"]
+        given = source
         if is_nvcc:
             launcher = [] if compilers.words_of("PYTORCH_NVCC") else compilers.nvcc_launcher()
             command = [*launcher, *nvcc_command, *(["-x", "cu"] if source.endswith(".cuh") else [])]
+            if any(os.path.basename(word) == "sccache" for word in command[:2]):
+                command += ["-include", source]
+                given = str(placeholder(module.name, source))
         else:
             is_c = source.endswith(".c") and self.keeps_c
             launcher, program = compilers.compiler("CC" if is_c else "CXX")
@@ -99,7 +103,7 @@ class Recipe:
             standard, args = self._standard(self._aliases.in_args([*from_environment, *users]))
             command += [] if self.debug else ["-DNDEBUG"]  # As Python's own flags do.
             command += args if is_c else [*args, standard]
-        command += ["-MMD", "-MF", f"{output}.d", "-c", source, "-o", output]
+        command += ["-MMD", "-MF", f"{output}.d", "-c", given, "-o", output]
         return Step(
             command, output, [source, *module.depends, str(self._aliases.stamp)], f"{output}.d", is_nvcc
         )
@@ -130,9 +134,14 @@ class Recipe:
         prefix = self._aliases.link("libtorch", self.flags.prefix)
         folders = [prefix / folder.relative_to(self.flags.prefix) for folder in self.flags.include_dirs]
         if module.uses_cuda:
-            # nvcc names its own, and /usr/include must keep its place behind the C++ library's folders.
-            if self.nvcc and not for_nvcc and self.nvcc.home != Path("/usr"):
-                folders += [self._cuda_home / "include", self._cuda_home / "include/cccl"]
+            # /usr/include must keep its place behind the C++ library's folders.
+            if self.nvcc and self.nvcc.home != Path("/usr"):
+                own = self._cuda_home / "include"
+                if for_nvcc and (own / "cuda_runtime.h").exists():  # nvcc would name it by its real path.
+                    args.append(f"-I{own}")
+                    folders.insert(0, own / "cccl")
+                else:
+                    folders += [own, own / "cccl"]
             folders += _named_in("CUDA_INC_PATH")
             folders += [home / "include" for home in _named_in("CUDNN_HOME") or _named_in("CUDNN_PATH")]
         # As a variable, CPATH would come before ours, and it may hold another torch's headers.

@@ -88,14 +88,12 @@ def test_scikit_build_core_gets_nvcc_the_arch_and_ccache(python_with, tmp_path):
     assert run(python, "-c", code).stdout == "3\n"
 
     def hits(arch):
-        run("ccache", "--zero-stats", env=env)
-        _, (library,) = build(sdist, python, "--arch", arch, env=env)
+        log = tmp_path / f"statistics-{arch}"
+        _, (library,) = build(sdist, python, "--arch", arch, env=env | {"CCACHE_STATSLOG": log})
         assert device_code(library) == {f"sm_{arch.replace('.', '')}"}
-        return sum(
-            map(int, re.findall(r"(?m)^\w+_cache_hit\t(\d+)", run("ccache", "--print-stats", env=env).stdout))
-        )
+        return set(re.findall(r"(ops.cpp|kernel.cu)\n[^#]*_cache_hit", log.read_text()))
 
-    assert (hits("8.6"), hits("8.9")) == (2, 1)
+    assert (hits("8.6"), hits("8.9")) == ({"ops.cpp", "kernel.cu"}, {"ops.cpp"})
     refusal = provision(
         "wheel", project, "--python", python, "-C", "cmake.define.WITH_KERNEL=OFF", env=env, status=1
     )
@@ -128,6 +126,7 @@ def test_sccache_hits_for_nvcc_from_another_folder_and_another_cache(tmp_path):
     try:
         assert {"C/C++", "CUDA"} <= set(misses("first"))
         assert misses("second") == {}
+        assert device_code(next(tmp_path.glob("second/build/lib*/ops*.so"))) == {"sm_86"}
         assert misses("colleague", LIBTORCH_HOME=tmp_path / "cache") == {}
         assert "CUDA" in misses("other", PROVISION_ARCH="8.9")
     finally:
@@ -167,7 +166,7 @@ def commands(record):
         )
         words = {word.strip("'") for word in text.split("\0")[1:]}
         sources = {word for word in words if re.search(r"\.(cpp|cuh?|o)$", word)}
-        words = {re.sub(r"^-Wl,.*,(-l\w+),.*", r"\1", word) for word in words - sources}
+        words = words - sources | set(re.findall(r",(-l\w+)", text))
         name = "".join(
             sorted({Path(source).name[0] for source in sources if "link" not in Path(source).name})
         )
@@ -217,8 +216,6 @@ def test_our_commands_are_those_of_torchs_helper(python_with, tmp_path):
         less = {word for word in torchs[step] - ours[step] if not re.fullmatch("|".join(ONLY_TORCHS), word)}
         if step[0] == "device link":  # We repeat the compile's arguments, which it has no use for.
             more -= ours["compile", step[1]]
-        if step[1] in "defg":  # nvcc names its own headers.
-            less -= {"-I<cuda>"}
         if more or less - pythons_own:
             differences[step] = more, less - pythons_own
     assert differences == {}
