@@ -24,6 +24,7 @@ from provisioner.extension.notes import Notes
 from provisioner.extension.target import Target
 from provisioner.extension.wheels import Pin, pin_for, report_missing_cuda
 from provisioner.report import Reporter
+from provisioner.store.cache import Cache
 
 
 class Finished(NamedTuple):
@@ -53,7 +54,8 @@ def finish(wheel: Path, target: Target, workspace: Path, exact: str | None, repo
     if requirement:
         _require(tree, requirement, target, reporter)
         private = [
-            str(folder) for folder in (workspace.parent, target.settings.cache_dir, *notes.all("real_torch"))
+            str(folder)
+            for folder in (workspace.parent, Cache(target.settings.cache_dir).root, *notes.all("real_torch"))
         ]
         for path, elf in binaries.items():
             _mend_rpath(path, elf, tree, private, notes.last("site_folders") or {})
@@ -174,7 +176,8 @@ def _mend_rpath(path: Path, elf: Elf, tree: Path, private: list[str], site_folde
         site = "$ORIGIN" + "/.." * (len(path.relative_to(tree).parts) - 1)
         linked = filter(None, (_site_folder(name, site_folders) for name in elf.needed))
         after = list(dict.fromkeys([*after, *(f"{site}/{folder}" for folder in ("torch/lib", *linked))]))
-    if any((path.parent / name).is_file() for name in elf.needed) and "$ORIGIN" not in after:
+    has_siblings = any((path.parent / name).is_file() for name in elf.needed)
+    if after != before and has_siblings and "$ORIGIN" not in after:
         after.insert(0, "$ORIGIN")  # The project's own libraries, which CMake found in its build folder.
     if after == before:
         return

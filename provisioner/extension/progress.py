@@ -70,7 +70,7 @@ class Watch:
 
     def keep_log(self, name: str) -> Path:
         """A copy that outlives the build's temporary folder."""
-        plain = re.sub(r"[^\w.+-]+", "_", name)[-60:]
+        plain = re.sub(r"[^\w.+-]+", "_", name)[-60:].strip("._") or "build"
         descriptor, path = tempfile.mkstemp(prefix=f"provision-{plain}-", suffix=".log")
         os.close(descriptor)
         return Path(shutil.copyfile(self.log, path))
