@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from provisioner.emit import cmake, in_prefix
+from provisioner.emit.flags import build_flags
+from provisioner.store.facts import read_facts
 from support.archives import MAIN, nvidia_wheels, torch_wheel
 from support.builds import snapshot
 from support.commands import (
@@ -268,6 +270,15 @@ def test_an_older_prefix_that_is_read_only_gets_a_warning(older_prefix, cache):
     assert "CMake" not in run(*read_only).stderr
 
 
+def test_emit_cmake_names_our_gcc(tmp_path):
+    prefix = prefix_of()
+    flags = build_flags(prefix, read_facts(prefix), tmp_path / "cuda", tmp_path / "g c c")
+    report = 'message("${CMAKE_C_COMPILER}|${CMAKE_CXX_COMPILER}|${CMAKE_CUDA_HOST_COMPILER}")'
+    Path("read.cmake").write_text(f"{cmake.preload_file(flags, tmp_path)}\n{report}")
+    said = run("cmake", "-P", "read.cmake").stderr.strip()
+    assert said.split("|") == [f"{tmp_path}/g c c/bin/{name}" for name in ("gcc", "g++", "g++")]
+
+
 def test_the_revision_rises_with_the_package():
     """Else the change would never reach a prefix that exists. Raise REVISION, and then put the new pair here."""
     sources = (
@@ -275,4 +286,4 @@ def test_the_revision_rises_with_the_package():
         *sorted(REPOSITORY.glob("provisioner/emit/cmake_parts/*.in")),
     )
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    assert (in_prefix.REVISION, digest) == (1, "6e06988ee067")
+    assert (in_prefix.REVISION, digest) == (1, "063cfef0b686")

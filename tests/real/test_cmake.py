@@ -106,3 +106,23 @@ def test_nvidias_libraries_come_from_the_prefix(profile, way, no_system_nvcc):
     for name in ("by_target", "by_name") if profile == "full" else ():
         assert run_bare(f"build/{name}") == f"{CUDA_BUILD[1][2:4]} 10\n"
         assert "libcublas" in dynamic_section(f"build/{name}")
+
+
+@pytest.mark.parametrize(
+    ("languages", "later", "variables", "codes"),
+    [
+        ("CXX", "", {"CUDAARCHS": "86-real"}, ["sm_86"]),
+        ("CXX CUDA", "", {"TORCH_CUDA_ARCH_LIST": "8.6+PTX"}, ["sm_86", "compute_86"]),
+        ("CXX", "set_property(TARGET kernel PROPERTY CUDA_ARCHITECTURES 89-real)", {}, ["sm_89"]),
+    ],
+    ids=("CUDAARCHS", "enabled-first", "the-targets-own"),
+)
+def test_each_architecture_is_compiled_once(languages, later, variables, codes):
+    Path("kernel.cu").touch()
+    Path("CMakeLists.txt").write_text(
+        f"cmake_minimum_required(VERSION 3.18)\nproject(kernel {languages})\nfind_package(Torch REQUIRED)\n"
+        f"add_library(kernel kernel.cu)\n{later}"
+    )
+    configure = ("cmake", "-B", "build", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
+    provision("exec", *selecting(CUDA_BUILD), "--nvcc", "--", *configure, env=variables)
+    assert re.findall(r",code=\[?(\w+)", Path("build/compile_commands.json").read_text()) == codes
