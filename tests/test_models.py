@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from provisioner.resolve import host
 from support.archives import nvidia_wheels, torch_wheel, zipped
 from support.builds import build_main
 from support.commands import cli, error_of, json_of, needs, prefix_of
@@ -23,11 +24,11 @@ def main(upstream):
     return build_main()
 
 
-def model(needed=("libtorch.so", "libz.so.1"), calls="torch_answer", offers=("Run", "Free")):
+def model(needed=("libtorch.so", "libz.so.1"), calls="torch_answer", offers=("Run", "Free"), more=""):
     source = f"int {calls}(void);" + "".join(
         f"int AOTInductor{name}(void) {{ return {calls}(); }}" for name in offers
     )
-    code = library(None, needed, source=source, search=None)
+    code = library(None, needed, source=source + more, search=None)
     return write(
         "model.pt2", zipped({"m/archive_format": "pt2", "m/data/aotinductor/model/c.wrapper.so": code})
     )
@@ -69,6 +70,15 @@ def test_a_model_of_another_release_is_noted(main, offers, age):
     (note,) = said("notes", main, package)
     assert f"compiled for {age} torch" in note
     assert note in cli("bundle", main, package, "-o", "out", "--dry-run").stderr
+
+
+def test_a_model_that_asks_for_an_executable_stack_is_a_fault_where_glibc_refuses_it(main, monkeypatch):
+    package = model(more='__asm__(".pushsection .note.GNU-stack, \\"x\\"; .popsection");')
+    assert "glibc 2.41" in cli("bundle", main, package, "-o", "out", "--dry-run").stderr
+    monkeypatch.setattr(host, "host_glibc", lambda: (2, 40))
+    assert "use_consts_asm_build" in said("notes", main, package)[0]
+    monkeypatch.setattr(host, "host_glibc", lambda: (2, 41))
+    assert "use_consts_asm_build" in json_of("doctor", main, package, status=1)["faults"][0]["fix"]
 
 
 def test_what_is_no_compiled_model_is_refused(main):

@@ -10,5 +10,7 @@ inputs = torch.tensor([[float(word) for word in sys.argv[2:]]])
 
 with torch.no_grad():
     exported = torch.export.export(model, (inputs,))
-    torch._inductor.aoti_compile_and_package(exported, package_path=sys.argv[1])
+    # Weights that are built as assembly make the model ask for an executable stack, which glibc 2.41 refuses.
+    options = {"aot_inductor.use_consts_asm_build": False}
+    torch._inductor.aoti_compile_and_package(exported, package_path=sys.argv[1], inductor_configs=options)
     print(model(inputs)[0].tolist())

@@ -20,6 +20,9 @@ from provisioner.report import human_size
 _INTERFACE = "include/torch/csrc/inductor/aoti_runtime/interface.h"
 _EXPORT_AGAIN = "Export it again with the torch of the prefix, or provision the torch that exported it."
 
+# By default AOTInductor builds the weights as assembly, with no word on the stack.
+STACK_FIX = "Export it with aot_inductor.use_consts_asm_build set to False, or link the program with -Wl,-z,execstack."
+
 
 class Mismatch(NamedTuple):
     message: str

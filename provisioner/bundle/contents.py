@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from provisioner import libraries
-from provisioner.archive.pt2 import mismatch
+from provisioner.archive.pt2 import STACK_FIX, mismatch
 from provisioner.bundle.inputs import Host, load_hosts
 from provisioner.elf.linkage import follow_dlopen, is_optional
 from provisioner.elf.loader import Node, Process, Rule
@@ -79,6 +79,11 @@ def _check_opened(host: Host, contents: BundleContents) -> None:
             if problem.fix:
                 raise ProvisionError(problem.message, problem.fix)
             contents.warnings.append(problem.message)
+        program = host.process.root.elf
+        if model.elf and model.elf.executable_stack and not (program and program.executable_stack):
+            contents.warnings.append(
+                f"{model.name} asks for an executable stack, so it will not load on glibc 2.41 or newer. {STACK_FIX}"
+            )
     for plugin in host.plugins.values():
         if lacking := lacking_symbols(host.process, plugin):
             # A plugin may get them from one that the user did not name, or from Python.

@@ -65,7 +65,7 @@ class Examination:
         )
 
     def findings(self, graphics: Graphics) -> list[Finding]:
-        symbols = SymbolChecks(self.process, self._is_at_home)
+        symbols = SymbolChecks(self.process, self._is_at_home, self._models)
         checks = (
             self._missing,
             self._unloaded_wheels,

@@ -8,9 +8,10 @@ from functools import cache
 from pathlib import Path
 
 from provisioner import libraries
+from provisioner.archive.pt2 import STACK_FIX
 from provisioner.doctor.findings import Finding
 from provisioner.elf.linkage import is_optional
-from provisioner.elf.loader import Process
+from provisioner.elf.loader import Node, Process
 from provisioner.elf.symbols import Symbols
 from provisioner.model.versions import release_numbers
 from provisioner.resolve import host
@@ -19,8 +20,9 @@ _BLAS = re.compile(r"cblas_[sdcz](gemm|gemv|axpy|dot[uc]?(_sub)?)|[sdcz](gemm|ge
 
 
 class SymbolChecks:
-    def __init__(self, process: Process, is_at_home: Callable[[Path], bool]) -> None:
+    def __init__(self, process: Process, is_at_home: Callable[[Path], bool], models: list[Node]) -> None:
         """`is_at_home` says whether a file came with libtorch."""
+        self._models = models
         self._process, self._is_at_home, self._symbols = process, is_at_home, cache(Symbols)
         self._loaded = [(node, node.path) for node in process.nodes if node.path and not is_optional(node)]
 
@@ -62,7 +64,11 @@ class SymbolChecks:
                 )
                 is_opened = not root.elf.interpreter or any(each.opened for each in node.ancestry)
                 fix = None
-                if is_opened and not self._is_at_home(path):
+                if node in self._models and is_refused_here:
+                    fix = STACK_FIX
+                elif node in self._models:
+                    message += f" {STACK_FIX}"
+                elif is_opened and not self._is_at_home(path):
                     fix = "Link it with -Wl,-z,noexecstack, or run `patchelf --clear-execstack` on it."
                 elif is_opened and is_refused_here:
                     fix = "Take a newer torch, or link the program with -Wl,-z,execstack."

@@ -23,7 +23,7 @@ def test_the_example_matches_python_from_the_cache_and_from_a_bundle(example, py
     def export(version):
         output = run(python_with(version), project / "export_model.py", f"{version}.pt2", *INPUTS).stdout
         notes = json_of("doctor", "build/run_model", f"{version}.pt2")["notes"]
-        return json.loads(output), [note["message"] for note in notes if note["kind"] == "other-torch"]
+        return json.loads(output), [note["message"] for note in notes if note["kind"] != "no-gpu"]
 
     model = f"{CPU_BUILD[0]}.pt2"
     expected, notes = export(CPU_BUILD[0])
