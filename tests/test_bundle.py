@@ -179,3 +179,13 @@ def test_a_bundle_of_a_lean_prefix_keeps_its_replacements_and_doctor_names_them(
     shutil.rmtree(cache)
     assert run_bare("out/bin/lean") == "42 cuda=1\n"
     assert "libcusparse.so.12 (--with sparse)" in notes("out/bin/lean")["lean-prefix"]
+
+
+def test_import_torch_does_not_load_an_installed_wheel_that_torch_does_not_use():
+    write("site/torch/version.py", b"__version__ = '2.9.1+cu128'")
+    write("site/torch/lib/libc10.so", library("libc10.so"))
+    npp = write("site/nvidia/npp/lib/libnppc.so.12", library("libnppc.so.12")).parent
+    needed = ("libc10.so", "libnppc.so.12")
+    (fault,) = json_of("doctor", write("site/a.so", library(None, needed, search=None)), status=1)["faults"]
+    assert fault["fix"] == f"Add {npp} to the rpath."
+    assert json_of("doctor", write("site/b.so", library(None, needed, path=npp)))["faults"] == []
