@@ -241,7 +241,8 @@ def test_the_example_builds_on_debian_13_for_older_systems(
     )
     assert "Using our gcc, because" in log.stderr + log.stdout
     excluded = provision("emit", "auditwheel", *selecting(CUDA_BUILD)).stdout.split()
-    run("auditwheel", "repair", "--plat", "manylinux_2_28_x86_64", *excluded, *Path("dist").iterdir())
+    # Its glibc would allow manylinux_2_28, but gcc 12's headers use a few functions of a newer libstdc++.
+    run("auditwheel", "repair", "--plat", "manylinux_2_34_x86_64", *excluded, *Path("dist").iterdir())
     run(
         "uv",
         "pip",
@@ -253,6 +254,15 @@ def test_the_example_builds_on_debian_13_for_older_systems(
         "site",
         *Path("wheelhouse").iterdir(),
     )
+    library = Path("site/squareplus/_C.abi3.so")
+    print(
+        [
+            symbol
+            for symbol in Symbols(library).imports
+            if re.match(r"GLIBCXX_3.4.(2[5-9]|3)|CXXABI_1.3.1[2-9]", symbol.version or "")
+        ]
+    )
+    assert newest_needed(library, "GLIBC") <= (2, 28) and "provision-v1" not in dynamic_section(library)
     run(
         python_with("2.9.1"),
         "-m",
