@@ -11,7 +11,7 @@ from provisioner.report import Reporter
 from provisioner.store.cache import Cache
 
 # Raise it whenever the package changes. A prefix never goes back to a lower one, so releases can share a cache.
-REVISION = 1
+REVISION = 2
 
 _FOLDER = "share/cmake/Torch"
 _PACKAGE = f"{_FOLDER}/provision.cmake"
