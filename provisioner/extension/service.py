@@ -22,7 +22,6 @@ from provisioner.model.plan import Plan
 from provisioner.resolve.query import Choice
 from provisioner.settings.model import load_settings
 from provisioner.settings.toml import read_toml
-from provisioner.store.cache import Cache
 
 
 def ask(question: Callable[..., object], *arguments: object) -> Any:
@@ -75,13 +74,6 @@ def compiler_home(target: dict[str, Any], nvcc: str | None) -> Path | None:
     """That of our gcc, if the settings ask for it or the host's cannot serve."""
     outcome, settings = _obtain(Target(**target), False), replace(Target(**target).settings, nvcc=False)
     return flow.with_fit_compiler(settings, outcome, Path(nvcc) if nvcc else None, reporter).flags.gcc_home
-
-
-def cmake_prefix_path(target: dict[str, Any], nvcc: bool) -> Path:
-    from provisioner.emit.hooks import hook_tree
-
-    flags = _obtain(Target(**target), nvcc).flags
-    return hook_tree(flags, Cache(Target(**target).settings.cache_dir), reporter)
 
 
 def ninja_program() -> str:
