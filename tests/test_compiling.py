@@ -157,6 +157,7 @@ def test_headers_sources_and_variables_as_torchs_helper_has_them():
         "cuda/bin/nvcc", FAKE_NVCC.replace("-ccbin:* |", "-x:* | *:-x | -ccbin:* |").encode()
     ).parents[1]
     write("cuda/include/only_in_the_toolkit.h", b"")
+    write("cuda/nvvm/lib64/libnvvm.so.4", b"")
     write("other/torch/torch.h", b"#error another torch\n")
     write("other/only_on_cpath.h", b"")
     with open("module.cpp", "a") as source:

@@ -78,6 +78,8 @@ class Recipe:
             output = str(self.folder / module.name / "device-link.o")
             folders = (f"-L{folder}" for folder in module.library_dirs)
             shared = [arg for arg in nvcc_command if not arg.startswith(("-dc", "--device-c", "-rdc"))]
+            if not self._has_libnvvm and not re.search(r"-dlto|lto_\d", " ".join(nvcc_command)):
+                args = [arg for arg in args if arg != "-dlto"]  # It needs that even with nothing to optimise.
             if self.arch:  # The objects' architectures are among the shared arguments.
                 args = gencode.split(args).others
             steps.append(Step([*shared, "-dlink", *objects, *folders, *args, "-o", output], output, objects))
@@ -151,6 +153,10 @@ class Recipe:
     @cached_property
     def _aliases(self) -> Aliases:
         return Aliases(self.folder.parent)
+
+    @property
+    def _has_libnvvm(self) -> bool:
+        return bool(self.nvcc and any(self.nvcc.home.glob("nvvm/lib64/libnvvm.so*")))
 
     @property
     def _cuda_home(self) -> Path:

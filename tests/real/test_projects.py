@@ -152,7 +152,10 @@ ONLY_OURS = (
     r"-x|cu",  # Without it nvcc refuses a .cuh file.
     r"-Wl,.*(rpath|as-needed|new-dtags|-state).*",
 )
-ONLY_TORCHS = (r"-Wl,.*rpath.*",)
+ONLY_TORCHS = (
+    r"-Wl,.*rpath.*",
+    r"-dlto",  # Where the toolkit has no libnvvm, and the objects have nothing for it to optimise.
+)
 
 
 def commands(record):
