@@ -251,7 +251,7 @@ def test_a_cmake_project_gets_nvcc_the_arch_and_the_requirement_and_never_drops_
     section = dynamic_section("site/package/_C.so")
     assert "[$ORIGIN/../torch/lib]" in section and "[libtorch_cpu.so]" in section
     install_torch("site", "2.13.0", "cu130")
-    assert python("from package import _C; print(_C.answer)").stdout == "42\n"
+    assert python("import torch; from package import _C; print(_C.answer)").stdout == "42\n"
 
 
 def test_ccache_is_used_unasked_and_a_failure_shows_the_first_error_alone():
