@@ -7,6 +7,7 @@ makes. It needs nginx, an x86-64 host, and 18 GB in the work folder, where the w
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import shutil
 import socket
@@ -27,7 +28,7 @@ BIN = Path(sys.executable).parent
 BUILD = "2.9.1+cu128"
 # It pins the same NVIDIA wheels.
 SECOND_BUILD = "2.9.0+cu128"
-CASES = ("cold", "throttled", "build", "cached", "second")
+CASES = ("cold", "throttled", "lean", "build", "cached", "second")
 NGINX = """
 daemon off;
 user {user};
@@ -109,9 +110,15 @@ class Bench:
         os.sync()
 
     def ours(self, *arguments: str, port: str = "fast") -> Cost:
-        command = [BIN / "provision", *arguments, "--quiet", "--source", "index"]
-        command += ["--index-url", self.index(port), "--cache-dir", self.work / "ours"]
-        return measure(command, self.environment)
+        return measure(self.command(arguments, port), self.environment)
+
+    def downloaded_bytes(self, *arguments: str) -> int:
+        output = subprocess.check_output(self.command((*arguments, "--json"), "fast"), env=self.environment)
+        return int(json.loads(output)["downloaded_bytes"])
+
+    def command(self, arguments: tuple[str, ...], port: str) -> list[str | Path]:
+        sources = ["--source", "index", "--index-url", self.index(port)]
+        return [BIN / "provision", *arguments, "--quiet", *sources, "--cache-dir", self.work / "ours"]
 
     def uv(self, port: str) -> Cost:
         command = [BIN / "uv", "pip", "install", "--quiet", "--python", sys.executable]
@@ -169,6 +176,12 @@ def main() -> None:
             report("Full prefix, cold", ours, uv_cold)
         if "throttled" in cases:
             report("Full prefix, cold, at 10 MB/s per connection", *bench.cold(runs, port="slow"))
+        if "lean" in cases:
+            ours, theirs = bench.cold(runs, "--profile", "lean", with_uv=not uv_cold)
+            report("Lean prefix, cold, beside uv's cold install", ours, uv_cold or theirs)
+            bench.clear()
+            downloaded = bench.downloaded_bytes("libtorch", BUILD, "--profile", "lean")
+            print(f"{downloaded / 1e9:.3f} GB downloaded, and {bench.stored_bytes() / 1e9:.3f} GB on disk")
         if "build" in cases:
             ours, theirs = bench.cold(runs, "--profile", "build", with_uv=not uv_cold)
             report("Build profile, cold, beside uv's cold install", ours, uv_cold or theirs)
