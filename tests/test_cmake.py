@@ -71,6 +71,7 @@ def older_prefix(monkeypatch):
     def make(*options):
         with monkeypatch.context() as patch:
             patch.setattr("provisioner.flow.ensure_package", lambda *_: None)
+            patch.setattr("provisioner.flow.add_to_staged", lambda *_: None)
             return prefix_of(*options)
 
     return make

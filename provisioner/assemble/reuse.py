@@ -15,7 +15,7 @@ from provisioner.model.plan import Artifact, short_hash
 from provisioner.sources.memo import Memo
 from provisioner.store.cache import TREE_NAME, entries
 from provisioner.store.facts import read_facts
-from provisioner.store.manifest import Contents, problem_with, read_manifest, write_manifest
+from provisioner.store.manifest import KEPT_AS, Contents, problem_with, read_manifest, write_manifest
 from provisioner.store.writer import STAGED_TREE
 
 Candidate = tuple[list[Path], Contents]  # the folders in which its files may lie, and what they are
@@ -94,14 +94,22 @@ def _link_checked(roots: list[Path], contents: Contents, folder: Path) -> bool:
         return False
     make_folders(folder, contents.paths)
     for path in contents.files:
-        # strip and patchelf write through links, so a tree's file may no longer be upstream's.
-        if not any(_link(f"{root}/{path}", f"{folder}/{path}") for root in roots) or problem_with(
-            folder, contents, path
+        if not any(
+            _link_intact(roots, name, folder, contents, path) for name in (path, KEPT_AS.get(path)) if name
         ):
             return False
     for path, text in contents.links.items():
         os.symlink(text, folder / path)
     return True
+
+
+def _link_intact(roots: list[Path], name: str, folder: Path, contents: Contents, path: str) -> bool:
+    if not any(_link(f"{root}/{name}", f"{folder}/{path}") for root in roots):
+        return False
+    # strip and patchelf write through links, so a tree's file may no longer be upstream's.
+    if problem := problem_with(folder, contents, path):
+        os.unlink(f"{folder}/{path}")
+    return not problem
 
 
 def _link(source: str, destination: str) -> bool:

@@ -13,10 +13,8 @@ from provisioner.store.cache import Cache
 # Raise it whenever the package changes. A prefix never goes back to a lower one, so releases can share a cache.
 REVISION = 2
 
-_FOLDER = "share/cmake/Torch"
-_PACKAGE = f"{_FOLDER}/provision.cmake"
-_UPSTREAM = f"{_FOLDER}/TorchConfig.upstream.cmake"
-# The manifest ends with it. Whoever repairs the prefix writes a manifest without it, and so has this done again.
+_PACKAGE = "share/cmake/Torch/provision.cmake"
+# The manifest ends with it. An earlier release's repair writes a manifest without it, so all is done again.
 _KEY = "package_revision"
 
 
@@ -26,7 +24,7 @@ def ensure_package(flags: BuildFlags, cache: Cache, reporter: Reporter) -> None:
         return
     try:
         if all(os.access(folder, os.W_OK) for folder in (flags.prefix, cache.root)) and cache.is_writable:
-            _install(flags, cache)
+            _update(flags, cache)
             return
         reason = "it is read-only"
     except (OSError, ProvisionError) as error:
@@ -47,26 +45,39 @@ def _is_current(prefix: Path) -> bool:
     return bool(key) and revision[:-1].isdigit() and int(revision[:-1]) >= REVISION
 
 
-def _install(flags: BuildFlags, cache: Cache) -> None:
-    from provisioner.emit import cmake
-    from provisioner.store.amend import amending
-    from provisioner.store.manifest import OWN, Contents
+def add_to_staged(flags: BuildFlags) -> None:
+    """So that a new prefix is published whole. The folder above a staged tree is scratch space."""
+    _install(flags, flags.prefix.parent)
 
-    with amending(flags.prefix, cache) as tree:
-        if tree is None or _is_current(flags.prefix):
-            return
-        own = tree.manifest.setdefault(OWN, Contents())
-        forwarder, config = cmake.template("forwarder").encode(), flags.prefix / cmake.CONFIG
-        # Other prefixes take an archive's files from this one, and would download it again if one were gone.
-        # So both of these stay listed under it, and only what is this prefix's alone is listed as our own.
-        archive = tree.owner_of(cmake.CONFIG) or own
-        if cmake.CONFIG in archive.files and _UPSTREAM not in archive.files:
-            if config.is_file() and (upstream := config.read_bytes()) != forwarder:
-                tree.put(_UPSTREAM, upstream, archive)
-            if (flags.prefix / _UPSTREAM).is_file():
-                archive.files[_UPSTREAM] = archive.files[cmake.CONFIG]  # As recorded, so damage still shows.
-        tree.put(_PACKAGE, os.fsencode(cmake.file_for_prefix(flags)), own)
-        if not tree.owner_of(cmake.VERSION):
-            tree.put(cmake.VERSION, cmake.version_file(flags).encode(), own)
-        tree.put(cmake.CONFIG, forwarder, archive)
-        tree.finish({_KEY: REVISION})
+
+def _update(flags: BuildFlags, cache: Cache) -> None:
+    from provisioner.store.writer import Writer
+
+    writer, name = Writer(cache, Reporter()), flags.prefix.name
+    with writer.lock(name, f"making {name}"), writer.scratch() as scratch:
+        if not _is_current(flags.prefix):
+            _install(flags, scratch)
+
+
+def _install(flags: BuildFlags, scratch: Path) -> None:
+    from provisioner.emit import cmake
+    from provisioner.store.amend import Amendment
+    from provisioner.store.manifest import KEPT_AS, OWN, Contents, read_manifest
+
+    if (manifest := read_manifest(flags.prefix)) is None:
+        return
+    tree, own = Amendment(flags.prefix, manifest, scratch), manifest.setdefault(OWN, Contents())
+    forwarder, config = cmake.template("forwarder").encode(), flags.prefix / cmake.CONFIG
+    # Other prefixes take an archive's files from this one, and would download it again if one were gone.
+    # So both of these stay listed under it, and only what is this prefix's alone is listed as our own.
+    archive, kept = tree.owner_of(cmake.CONFIG) or own, KEPT_AS[cmake.CONFIG]
+    if cmake.CONFIG in archive.files and kept not in archive.files:
+        if config.is_file() and (upstream := config.read_bytes()) != forwarder:
+            tree.put(kept, upstream, archive)
+        if (flags.prefix / kept).is_file():
+            archive.files[kept] = archive.files[cmake.CONFIG]  # As recorded, so that damage still shows.
+    tree.put(_PACKAGE, os.fsencode(cmake.file_for_prefix(flags)), own)
+    if not tree.owner_of(cmake.VERSION):
+        tree.put(cmake.VERSION, cmake.version_file(flags).encode(), own)
+    tree.put(cmake.CONFIG, forwarder, archive)
+    tree.finish({_KEY: REVISION})

@@ -1,17 +1,13 @@
-"""Change a few small files of a published tree. Each is renamed into place, since others may share the old one."""
+"""Change a few small files of a finished tree. Each is renamed into place, since others may share the old one."""
 
 from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from provisioner.report import Reporter
-from provisioner.store.cache import Cache
-from provisioner.store.manifest import MANIFEST, Contents, Manifest, measure, read_manifest, write_manifest
-from provisioner.store.writer import Writer, flush
+from provisioner.store.manifest import MANIFEST, Contents, Manifest, measure, write_manifest
+from provisioner.store.writer import flush
 
 
 class Amendment:
@@ -51,12 +47,3 @@ class Amendment:
         (folder := (self._tree / path).parent).mkdir(parents=True, exist_ok=True)
         staged.replace(self._tree / path)
         self._folders.add(folder)
-
-
-@contextmanager
-def amending(tree: Path, cache: Cache) -> Iterator[Amendment | None]:
-    """None for a tree whose manifest is lost."""
-    writer = Writer(cache, Reporter())
-    with writer.lock(tree.name, f"making {tree.name}"), writer.scratch() as scratch:
-        manifest = read_manifest(tree)
-        yield None if manifest is None else Amendment(tree, manifest, scratch)

@@ -13,6 +13,8 @@ from provisioner.inflate import crc32
 MANIFEST = "manifest.json"
 # The manifest's key for the links, stubs and facts that come from no archive.
 OWN = "own"
+# Where a tree keeps an archive's file once one of ours has taken its name.
+KEPT_AS = {"share/cmake/Torch/TorchConfig.cmake": "share/cmake/Torch/TorchConfig.upstream.cmake"}
 
 
 @dataclass
