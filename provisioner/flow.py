@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from provisioner.emit.flags import BuildFlags, build_flags
-from provisioner.emit.in_prefix import ensure_package
+from provisioner.emit.in_prefix import add_to_staged, ensure_package
 from provisioner.errors import ProvisionError, Unavailable
 from provisioner.lock.file import read_lock
 from provisioner.lock.lookup import from_lock
@@ -167,8 +167,6 @@ def repair(tree: Path, settings: Settings, reporter: Reporter) -> None:
             if path == tree:
                 with connect(settings, reporter) as (_, archives):
                     _make_tree(kind, tree, plan, archives, Writer(cache, reporter), reporter, repair=True)
-                if kind not in TOOL_KINDS and (facts := read_facts(tree)):
-                    ensure_package(build_flags(tree, facts), cache, reporter)
                 return
     raise ProvisionError(f"Nothing says what {tree} was made from.", "Provision that build again.")
 
@@ -231,6 +229,8 @@ def _make_tree(
                 fill_toolkit(fetcher, plan, kind, root)
             else:
                 fill_prefix(fetcher, plan, Profile.parse(kind), root, reporter)
+        if kind not in TOOL_KINDS and (facts := read_facts(root)):
+            add_to_staged(build_flags(root, facts))
 
     return writer.ensure(tree, plan, fill, repair=repair)
 
