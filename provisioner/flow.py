@@ -221,6 +221,11 @@ def _make_tree(
     from provisioner.assemble.prefix import fill_prefix
     from provisioner.assemble.toolkit import fill_toolkit
 
+    # A tree's facts must not depend on which other trees were wanted with it.
+    plan = replace(
+        plan, extras=plan.extras if kind == "cuda" else None, gcc=plan.gcc if kind == "gcc" else ()
+    )
+
     def fill(root: Path) -> None:
         with Fetcher(archives, plan, root.parent, writer.cache, reporter) as fetcher:
             if kind == "gcc":

@@ -100,7 +100,7 @@ def test_links_lead_somewhere():
         *REPOSITORY.glob("hooks/*/README.md"),
     ):
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", path.read_text()):
-            target = path.parent / file
+            target = path.parent / file if file else path
             assert target.exists(), (path, file)
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text())

@@ -16,6 +16,7 @@ from provisioner.model.versions import release_numbers
 from support.commands import PROVISION, dynamic_section, json_of, needs, prefix_of, provision, run, run_bare
 from support.real import (
     CUDA_BUILD,
+    IS_X86,
     build_cmake_example,
     build_probe,
     check_probe_output,
@@ -66,11 +67,8 @@ def test_cuda_home_has_what_projects_take_from_a_toolkit_and_our_gcc_builds_for_
     section = dynamic_section("all.so")
     assert [name for name in names if not re.search(rf"\[lib{name}\.so\.\d+\]", section)] == []
     assert "PATH" not in section and "GCC: (conda-forge gcc" in Path("all.o").read_bytes().decode("latin-1")
-    assert newest_needed(Path("all.so"), "GLIBC") <= (2, 28) and newest_needed(Path("all.so"), "GLIBCXX") <= (
-        3,
-        4,
-        30,
-    )
+    assert newest_needed(Path("all.so"), "GLIBC") <= (2, 28)
+    assert newest_needed(Path("all.so"), "GLIBCXX") <= (3, 4, 30 if IS_X86 else 32)  # aarch64 has gcc 13.
 
     Path("main.cpp").write_text(
         '#include <cstdio>\n#include <thread>\nint main() { std::thread([] { puts("ran"); }).join(); }'
