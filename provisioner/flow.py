@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from provisioner.emit.flags import BuildFlags, build_flags
 from provisioner.emit.in_prefix import add_to_staged, ensure_package
-from provisioner.errors import ProvisionError, Unavailable
+from provisioner.errors import NetworkError, ProvisionError, Unavailable
 from provisioner.lock.file import read_lock
 from provisioner.lock.lookup import from_lock
 from provisioner.model.plan import TOOL_KINDS, Plan, Profile
@@ -16,7 +16,7 @@ from provisioner.report import Reporter
 from provisioner.resolve import tools
 from provisioner.resolve.host import host_name
 from provisioner.resolve.query import Choice, Query
-from provisioner.resolve.remembered import from_cache
+from provisioner.resolve.remembered import from_cache, from_release_0_1
 from provisioner.settings.model import Settings
 from provisioner.store.cache import Cache
 from provisioner.store.facts import Facts, read_facts
@@ -48,13 +48,19 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
     known = replace(known, plan=with_tools(settings, known.plan, reporter))
     if not _lacks_extras(settings, known.plan) and (outcome := _open_trees(settings, known, reporter)):
         return outcome
+    if (
+        settings.nvcc and settings.locked and known.plan.extras is None
+    ):  # A run without --locked may have warmed it.
+        whole = replace(known, plan=tools.as_remembered(known.plan, cache))
+        if outcome := _open_trees(settings, whole, reporter):
+            return outcome
     # What built with nvcc alone must still build where the rest of CUDA_HOME cannot be had.
     bare = replace(known, plan=replace(known.plan, extras=None))
     if (settings.offline or not cache.is_writable) and (outcome := _open_trees(settings, bare, reporter)):
         return outcome
     try:
         return _provision(query, fixed, reporter)
-    except ProvisionError as error:
+    except (NetworkError, Unavailable) as error:
         if outcome := _open_trees(settings, bare, reporter):
             reporter.note(error.cause)
             return outcome
@@ -86,16 +92,18 @@ def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcom
     writer = Writer(cache, reporter)
     with connect(settings, reporter) as (catalog, archives), writer.lock(query.key, f"provisioning {query}"):
         known = fixed or from_cache(query, cache)  # Whoever held the lock may have answered this request.
-        choice = known or Resolver(query, catalog).resolve()
+        choice = known or Resolver(query, catalog).resolve(from_release_0_1(query, cache))
         _check_before_download(settings, choice.plan)
         if not cache.tree(choice.plan, settings.prefix_kind).exists():
             Query(replace(settings, platform=choice.plan.platform)).warn_if_unusable(choice.plan, reporter)
         if not known or not choice.plan.torch.sha256:
             choice = replace(choice, plan=archives.with_digests(choice.plan))
-        plan = _with_extras(settings, with_tools(settings, choice.plan, reporter), catalog, archives)
+        plan = _with_extras(
+            settings, with_tools(settings, choice.plan, reporter), catalog, archives, reporter
+        )
         trees = wanted_trees(settings, plan)
         made = [_make_tree(kind, tree, plan, archives, writer, reporter) for kind, tree in trees.items()]
-        if choice != fixed and not catalog.indexes.failed:
+        if choice != fixed and _is_lasting(settings, catalog):
             cache.remember(query.key, choice.plan)
         choice = replace(choice, plan=plan)
     if outcome := _open_trees(settings, choice, reporter):
@@ -114,17 +122,22 @@ def choose(settings: Settings, reporter: Reporter, *, dry_run: bool = False, pin
 
     with connect(settings, reporter, planning=True) as (catalog, archives):
         catalog.reader.may_download = not dry_run
-        choice = Resolver(query, catalog).resolve()
+        choice = Resolver(query, catalog).resolve(from_release_0_1(query, cache))
         plan = archives.with_digests(choice.plan, download=pinned)
-    is_final = plan.torch.sha256 and not plan.unavailable and not catalog.indexes.failed
+    is_final = plan.torch.sha256 and not plan.unavailable and _is_lasting(settings, catalog)
     if is_final and not dry_run and cache.is_writable:
         cache.remember(query.key, plan)
     return replace(choice, plan=plan)
 
 
+def _is_lasting(settings: Settings, catalog: Catalog) -> bool:
+    """Not an answer that an index was missing from. With no network, a folder's plan has no compiler."""
+    return not catalog.indexes.failed and not (settings.offline and settings.unpacked)
+
+
 def with_tools(settings: Settings, plan: Plan, reporter: Reporter, *, may_ask: bool = False) -> Plan:
     """The plan, with what the settings want for compiling as far as that is known without the sources."""
-    wants_extras = settings.nvcc and not settings.locked
+    wants_extras = settings.nvcc and not settings.locked and (settings.offline or not settings.upgrade)
     plan = tools.as_remembered(
         plan, Cache(settings.cache_dir), with_extras=wants_extras, with_gcc=bool(settings.gcc)
     )
@@ -132,7 +145,7 @@ def with_tools(settings: Settings, plan: Plan, reporter: Reporter, *, may_ask: b
         from provisioner.sources.connect import connect
 
         with connect(settings, reporter, planning=True) as (catalog, archives):
-            return _with_extras(settings, plan, catalog, archives)
+            return _with_extras(settings, plan, catalog, archives, reporter)
     return plan
 
 
@@ -140,7 +153,9 @@ def _lacks_extras(settings: Settings, plan: Plan) -> bool:
     return settings.nvcc and bool(plan.compiler) and plan.extras is None and not settings.locked
 
 
-def _with_extras(settings: Settings, plan: Plan, catalog: Catalog, archives: Archives) -> Plan:
+def _with_extras(
+    settings: Settings, plan: Plan, catalog: Catalog, archives: Archives, reporter: Reporter
+) -> Plan:
     from provisioner.resolve.resolver import Resolver
 
     if _lacks_extras(settings, plan):
@@ -148,6 +163,11 @@ def _with_extras(settings: Settings, plan: Plan, catalog: Catalog, archives: Arc
             archives.with_digests(Resolver(Query(settings), catalog).with_extras(plan)),
             Cache(settings.cache_dir),
         )
+        if not plan.extras:
+            reporter.warn(
+                "no source had the headers of NVML, NPP, nvJPEG and the profiler API, so CUDA_HOME lacks them. "
+                "--upgrade looks again."
+            )
         # Finding none with no network is no answer for good.
         if cache.is_writable and not catalog.indexes.failed and (plan.extras or not settings.offline):
             cache.remember(tools.extras_key(plan), replace(plan, gcc=()))
@@ -190,13 +210,9 @@ def _open_trees(settings: Settings, choice: Choice, reporter: Reporter) -> Outco
     if settings.nvcc and not choice.plan.is_cuda:
         reporter.warn("a cpu build has no nvcc.")
     if "nvcc" in trees:
-        step = (
-            "Run `provision lock --no-locked`"
-            if settings.locked
-            else "Run once with a network and a writable cache"
-        )
         reporter.warn(
-            f"this CUDA_HOME has the compiler, but not the libraries' headers and link names. {step} to get them."
+            "this CUDA_HOME has the compiler, but not the libraries' headers and link names. To get them, run once "
+            "with a network and a writable cache; if there is a lock, run `provision lock` first."
         )
     for tree in trees.values():
         cache.note_use(tree)

@@ -26,7 +26,8 @@ def without_login(url: str) -> str:
 def shown(url: str) -> str:
     """The address without the parts that can hold a secret: user, password and query."""
     if is_local(url):
-        return str(local_path(url))
+        # An address that was typed without its scheme is taken for a path, and may hold a login.
+        return re.sub(r"[^/]*:[^/]*@", "", str(local_path(url)))
     address = without_login(url)
     if not re.match(r"\w+://([^/?#:]+|\[[\w:.]+\])(:\d+)?([/?#]|$)", address):
         # A password that was not percent-encoded may hold a slash, so cut at the last @.

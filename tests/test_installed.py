@@ -124,3 +124,26 @@ def test_a_build_of_ones_own_is_known_by_its_headers():
     assert prefix_of("--archive", "cpu").name.startswith("2.8.0-cpu-")
     assert "as in 2.8.0+cu128" in error_of("libtorch", "--archive", "cu128", status=2)
     assert "is no unpacked libtorch" in error_of("libtorch", "--archive", "cpu/lib", status=2)
+
+
+def test_writing_over_an_unpacked_libtorch_changes_no_prefix_and_is_noticed():
+    unzip(".", libtorch_zip("2.9.1", "cpu"))
+    first = prefix_of("--archive", "libtorch")
+    Path("libtorch/include/torch/csrc/api/include/torch/torch.h").write_text("patched")
+    second = prefix_of("--archive", "libtorch")
+    assert second != first and cli("cache", "verify").stdout.count(": ok") == 2
+
+
+def test_uvs_backend_does_not_override_it(site):
+    env = {"UV_TORCH_BACKEND": "cpu"}
+    assert provision("exec", "provision", "libtorch", env=env).stdout == f"{prefix_of()}\n"
+
+
+def test_what_an_offline_run_lacked_is_fetched_later(site):
+    assert not (prefix_of("--offline") / "include/crt").exists()
+    assert (prefix_of() / "include/crt").exists()
+
+
+def test_a_repair_takes_the_active_environments_files(site):
+    (prefix_of() / "include/mine.h").unlink()
+    assert "repaired" in cli("cache", "verify", "--repair", env={"LIBTORCH_VERSION": ""}).stdout

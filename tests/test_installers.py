@@ -18,6 +18,8 @@ from typing import NamedTuple
 import pytest
 import trustme
 
+from provisioner.resolve.query import Query
+from provisioner.settings.model import load_settings
 from provisioner.sources.pytorch import SITE
 from provisioner.transfer import http
 from support.archives import TAG, libtorch_zip, nvidia_wheels, torch_wheel
@@ -385,3 +387,31 @@ def test_a_wrong_index_address_is_shown(upstream, address, words):
     upstream.publish_build()
     error = error_of("libtorch", "--index-url", address.format(url=upstream.url))
     assert re.search(words.format(url=upstream.url), error)
+
+
+@pytest.mark.parametrize(("index", "version"), [("public", "2.9.1"), ("private", "2.8.0")])
+def test_what_the_first_release_remembered_holds_while_the_sources_offer_it(places, cache, index, version):
+    os.environ.update(PIP_INDEX_URL=places.public.index, PROVISION_SOURCE="index")
+    prefix_of()
+    (request,) = cache.glob("provision-v1/requests/*")
+    record = json.loads(request.read_text())
+    del record["plan"]["extras"], record["plan"]["gcc"]
+    request.with_stem(Query(load_settings()).own_key).write_text(json.dumps(record))
+    request.unlink()
+    places.public.publish(torch_from("public", "2.9.2"))
+    assert json_of("libtorch", "--dry-run", env={"PIP_INDEX_URL": places.names[index]})["version"] == version
+
+
+def test_a_login_in_an_address_without_a_scheme_is_not_shown():
+    error = error_of("libtorch", "--index-url", "me:s3cret@mirror.test/simple")
+    assert "mirror.test/simple" in error and "s3cret" not in error
+
+
+def test_uvs_settings_do_not_stop_a_command_that_they_have_no_bearing_on(upstream):
+    upstream.publish_build()
+    del os.environ["UV_NO_CONFIG"]
+    Path("../pyproject.toml").write_text("name = {{ template }}")
+    cli("libtorch")
+    cli("cache", "dir", env={"UV_TORCH_BACKEND": "rocm6.4"})
+    cli("lock", "2.9.1+cu128")
+    assert "-cu128-" in prefix_of("--locked", env={"UV_TORCH_BACKEND": "cpu"}).name

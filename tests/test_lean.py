@@ -9,7 +9,9 @@ import pytest
 
 from provisioner.elf.symbols import Symbol, Symbols
 from provisioner.elf.writer import aborting_library
+from provisioner.emit.environment import as_variables
 from provisioner.model.platform import PLATFORMS
+from provisioner.settings.model import load_settings
 from support.archives import nvidia_wheel, pins, torch_wheel, wheel
 from support.builds import assert_runs
 from support.commands import MACHINE, cli, error_of, json_of, prefix_of, run, run_bare
@@ -175,3 +177,10 @@ def test_a_replacement_for_the_other_processor_runs_there_too():
     assert run(
         f"qemu-{other}", "-L", f"/usr/{other}-linux-gnu", "./a.out", status=-signal.SIGABRT
     ).stderr.startswith("gone\n")
+
+
+def test_an_empty_list_of_groups_reaches_a_build_in_another_folder():
+    Path("provision.toml").write_text("with = []")
+    variables = as_variables(load_settings(), from_file=True)
+    Path("provision.toml").write_text('with = ["fft"]')
+    assert "-fft-" not in prefix_of(env=variables).name

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from provisioner.model.platform import PLATFORMS
-from support.archives import File, zipped
+from support.archives import File, nvidia_wheel, zipped
 from support.builds import script
 from support.commands import (
     PLATFORM,
@@ -169,6 +169,7 @@ def test_lock_pins_gcc_only_when_asked():
     assert "gxx_impl" not in cli("lock", "--dry-run").stdout
     cli("lock", "--gcc")
     assert "gxx_impl" in cli("lock", "--dry-run").stdout
+    assert "gxx_impl" not in cli("lock", "--dry-run", "--no-gcc").stdout
     assert "no host compiler for macos-arm64" in error_of(
         "libtorch",
         "--gcc",
@@ -208,3 +209,26 @@ def test_the_hook_takes_gcc_where_the_hosts_is_too_old_for_torch(gcc):
     result = run(sys.executable, "setup.py", "build_ext", "--inplace")
     assert result.stderr.count("because this host's compiler cannot compile torch's C++20") == 1
     assert list(Path("package").glob("_C.*.so"))
+
+
+def test_a_cache_warmed_for_a_lock_from_before_serves_it_locked_and_offline():
+    cli("lock")
+    as_before(Path("libtorch.lock"))
+    assert cuda_home() == cuda_home("--locked", "--offline")
+
+
+def test_missing_extras_are_told_and_upgrade_finds_them_later(upstream):
+    upstream.fault = lambda exchange: "cuda-toolkit" in exchange.path and exchange.answer(404)
+    assert "CUDA_HOME lacks them" in cli("libtorch", "--nvcc").stderr
+    upstream.fault = None
+    assert (cuda_home("--upgrade") / "include/nvml.h").exists() and (cuda_home() / "include/nvml.h").exists()
+
+
+def test_a_replaced_extra_is_refused_although_nvcc_alone_is_there(upstream):
+    cli("lock")
+    new = Path("libtorch.lock").read_text()
+    as_before(Path("libtorch.lock"))
+    cuda_home("--locked")
+    Path("libtorch.lock").write_text(new)
+    upstream.publish(nvidia_wheel("npp", "cu130"))
+    assert "is not the file that was pinned" in error_of("libtorch", "--nvcc", "--locked")

@@ -17,6 +17,8 @@ class Folder(NamedTuple):
     # By the name that each would have in a wheel or zip.
     files: dict[str, Path]
     sha256: str
+    # Whether nobody writes over its files, which a hard link would carry into the prefix.
+    may_link: bool = True
 
 
 def link_files(
@@ -29,7 +31,9 @@ def link_files(
     taken = list(filter(wanted, places))
     make_folders(folder, taken)
     for path in taken:
-        link_or_copy(source.files[places[path]].resolve(), folder / path)
+        (link_or_copy if source.may_link else shutil.copy)(
+            source.files[places[path]].resolve(), folder / path
+        )
         contents.files[path] = measure(folder / path)
     return contents
 

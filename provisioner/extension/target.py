@@ -121,9 +121,8 @@ def _following(installed: Identity, settings: Settings) -> dict[str, str]:
             f"the installed torch {installed} is not a cpu or CUDA build of 2.0 or newer, so it is passed over."
         )
         return {}
-    followed = replace(
-        settings, torch=f"=={installed.version}", flavour=settings.flavour or installed.flavour
-    )
+    named = None if settings.comes_from("flavour", Layer.DEFAULT) else settings.flavour
+    followed = replace(settings, torch=f"=={installed.version}", flavour=named or installed.flavour)
     lock = project_lock(settings)
     if values.allows(settings.torch or followed.torch, installed.version) and (
         lock is None or any(map(Query(followed).fits, lock.plans))

@@ -62,7 +62,7 @@ def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
     lock: dict[Plan, set[str]] = {}
     pins_gcc = first.gcc or (first.gcc is None and old and any(plan.gcc for plan in old.plans))
     for plan, specifiers in requests.items():
-        final = tools.with_gcc(plan) if pins_gcc and plan.platform.system.is_gnu else plan
+        final = tools.with_gcc(plan) if pins_gcc and plan.platform.system.is_gnu else replace(plan, gcc=())
         lock.setdefault(final, set()).update(specifiers)
     return Lock(lock)
 

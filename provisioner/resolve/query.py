@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from provisioner.errors import UsageError
 from provisioner.model.flavour import CPU, Flavour
 from provisioner.model.plan import Plan, short_hash
 from provisioner.model.versions import newest_first
@@ -27,6 +28,11 @@ class Choice:
 
 class Query:
     def __init__(self, settings: Settings) -> None:
+        if settings.foreign_backend:
+            raise UsageError(
+                f"uv's torch backend is {settings.foreign_backend}, and we have cpu and CUDA builds only.",
+                "Name one of those with --flavour.",
+            )
         self.settings = settings
         self.specifier = settings.torch
         self.platform = settings.platform or host_platform()
@@ -48,6 +54,23 @@ class Query:
     @property
     def key(self) -> str:
         """The same for the same request of the same sources, whatever the profile. It holds no credential."""
+        settings, parts = self.settings, self._own_parts()
+        theirs = settings.installers
+        # Only where they name a source, so that other requests keep the keys that caches know them by.
+        if theirs.names_indexes and not settings.index_url:
+            conditions = {name: [entry[1:] for entry in entries] for name, entries in theirs.pinned.items()}
+            urls = [without_login(index.url) for index in theirs.indexes]
+            parts.append([urls, bool(theirs.main_index), theirs.no_index, theirs.strategy, conditions])
+        if theirs.find_links and not settings.find_links:
+            parts.append([without_login(place.url) for place in theirs.find_links])
+        return short_hash(parts)
+
+    @property
+    def own_key(self) -> str:
+        """Without pip's and uv's sources."""
+        return short_hash(self._own_parts())
+
+    def _own_parts(self) -> list[object]:
         settings = self.settings
         parts: list[object] = [
             self.specifier,
@@ -61,6 +84,7 @@ class Query:
         if settings.unpacked:
             parts = [
                 *parts[1:4],
+                [url and without_login(url) for url in settings.addresses[1:]],  # Its state has its path.
                 settings.unpacked.state,
                 self.fits_version(settings.unpacked.identity.version),
             ]
@@ -69,15 +93,7 @@ class Query:
             parts += [status.st_size, status.st_mtime_ns]
         elif not settings.archive and self.flavour is None and (graphics := self.auto.graphics).gpus:
             parts += [graphics.driver, sorted(set(graphics.capabilities))]
-        theirs = settings.installers
-        # Only where they name a source, so that other requests keep the keys that caches know them by.
-        if theirs.names_indexes and not settings.index_url:
-            conditions = {name: [entry[1:] for entry in entries] for name, entries in theirs.pinned.items()}
-            urls = [without_login(index.url) for index in theirs.indexes]
-            parts.append([urls, bool(theirs.main_index), theirs.no_index, theirs.strategy, conditions])
-        if theirs.find_links and not settings.find_links:
-            parts.append([without_login(place.url) for place in theirs.find_links])
-        return short_hash(parts)
+        return parts
 
     def fits(self, plan: Plan) -> bool:
         """Whether the settings allow this build. It takes no look at the GPUs."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from provisioner.model.plan import Plan
 from provisioner.resolve.query import Choice, Query
 from provisioner.store.cache import Cache
 
@@ -28,3 +29,9 @@ def from_cache(query: Query, cache: Cache) -> Choice | None:
     if not settings.is_given and (plan := query.best_of(ready)):
         return Choice(plan, "the cache (--offline)")
     return Choice(remembered, REMEMBERED) if remembered else None
+
+
+def from_release_0_1(query: Query, cache: Cache) -> Plan | None:
+    """That release left pip's and uv's sources out of the key, so its answer holds only if they still offer it."""
+    is_moved = query.own_key != query.key and not query.settings.upgrade and not query.settings.is_given
+    return cache.recall(query.own_key, only_release_0_1=True) if is_moved else None

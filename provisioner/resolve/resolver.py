@@ -8,13 +8,14 @@ from packaging.requirements import Requirement
 
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.model.flavour import CPU, Flavour
-from provisioner.model.plan import Plan
+from provisioner.model.plan import Artifact, Plan
 from provisioner.model.platform import X86_64
 from provisioner.resolve import releases
 from provisioner.resolve.choose import Chooser, Pick
 from provisioner.resolve.listing import Listing, impossible
 from provisioner.resolve.pins import Companions, PinResolver, flavour_of_pins
 from provisioner.resolve.query import Choice, Query
+from provisioner.resolve.remembered import REMEMBERED
 from provisioner.settings import values
 from provisioner.sources.catalog import Catalog
 from provisioner.sources.offers import Offer, wheel_offers
@@ -29,7 +30,10 @@ class Resolver:
         self._chooser = Chooser(query, self)
         self._may_guess = values.exact_version(query.specifier) is None
 
-    def resolve(self) -> Choice:
+    def resolve(self, earlier: Plan | None = None) -> Choice:
+        """An `earlier` answer stands if its file is still on offer."""
+        if earlier and self._offers(earlier.torch):
+            return Choice(earlier, REMEMBERED)
         query = self._query
         settings = query.settings
         pick = self._given() if settings.is_given else self._chooser.choose()
@@ -46,6 +50,12 @@ class Resolver:
         )
         basis = [] if settings.flavour or settings.is_given else [f"auto: {query.auto.basis}"]
         return Choice(plan, pick.offer.source, (*basis, *self._chooser.reasons))
+
+    def _offers(self, torch: Artifact) -> bool:
+        return torch.origin != "index" or any(
+            offer.artifact.filename == torch.filename and offer.artifact.sha256 in (None, torch.sha256)
+            for offer in self._chooser.index_wheels()
+        )
 
     def with_extras(self, plan: Plan) -> Plan:
         if plan.extras is not None or not plan.compiler:

@@ -67,6 +67,8 @@ class Settings:
     local_label: bool = False
     arch: str | None = None
     upgrade: bool = False
+    # uv's torch backend, if it would give the flavour and is one that we lack.
+    foreign_backend: str | None = None
     # Set by callers that compile CUDA code: `auto` must not fall back to cpu.
     cuda_required: bool = False
     origins: Mapping[str, Origin] = field(default_factory=dict)
@@ -184,12 +186,17 @@ def load_settings(given: Mapping[str, object] | None = None, start: Path | None 
             chosen[name], origins[name] = value, origin
     if chosen.get("torch") == values.INSTALLED:
         chosen.update(torch="", installed=True)
-    elif "flavour" not in chosen and (backend := torch_backend(here)):
+    # Only a default: an archive, the installed torch and a lock have a flavour of their own.
+    elif not (chosen.keys() & {"flavour", "archive"} or (project / LOCK_NAME).exists()) and (
+        backend := torch_backend(here)
+    ):
         try:
-            chosen["flavour"], origins["flavour"] = values.flavour(backend[0]), Origin(Layer.FILE, backend[1])
+            chosen["flavour"], origins["flavour"] = (
+                values.flavour(backend[0]),
+                Origin(Layer.DEFAULT, backend[1]),
+            )
         except ValueError:
-            problem = f"uv's torch backend is {backend[0]!r} (from {backend[1]}), and we have cpu and CUDA builds only."
-            raise UsageError(problem, "Name one of those with --flavour.") from None
+            chosen["foreign_backend"] = f"{backend[0]!r} (from {backend[1]})"
     if "offline" not in chosen and _in_nix_sandbox():
         chosen["offline"], origins["offline"] = True, Origin(Layer.ENVIRONMENT, "NIX_BUILD_TOP")
     if "cache_dir" not in chosen:

@@ -26,6 +26,12 @@ class UnpackedTorch(NamedTuple):
     is_package: bool
 
     @property
+    def is_from_wheel(self) -> bool:
+        """An installer replaces files. Whoever builds or patches their own may write over them."""
+        records = self.path.parent.glob("torch-*.dist-info/RECORD") if self.is_package else ()
+        return any("torch/version.py," in _text(record) for record in records)
+
+    @property
     def state(self) -> list[object]:
         """Changes when its files do, and is quick to take."""
         beside = (
@@ -33,9 +39,8 @@ class UnpackedTorch(NamedTuple):
             if self.is_package
             else []
         )
-        paths = sorted(
-            [*self.path.glob("lib/*"), *self.path.glob("include/*"), *self.path.glob("*version*"), *beside]
-        )
+        headers = self.path.glob("include/*" if self.is_from_wheel else "include/**/*")
+        paths = sorted([*self.path.glob("lib/*"), *headers, *self.path.glob("*version*"), *beside])
         return [
             (str(path), (status := path.stat()).st_size, status.st_mtime_ns)
             for path in paths

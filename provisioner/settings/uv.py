@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from provisioner.errors import UsageError
 from provisioner.settings import values
 from provisioner.settings.setup import (
     BEST_MATCH,
@@ -165,7 +166,7 @@ class UvSettings:
                     for key in ("members", "exclude")
                 )
                 return [own, root] if own.base.resolve() in included - excluded else [own]
-            if "project" in read_toml(outer):
+            if "project" in _document(outer):
                 break
         return [own]
 
@@ -178,9 +179,19 @@ class UvSettings:
         self._files.append(file)
         if not os.path.isfile(file):
             return None
-        document = read_toml(file)
+        document = _document(file)
         table = document.get("tool", {}).get("uv") if file.name == "pyproject.toml" else document
         return None if table is None else _Layer({**table, **table.get("pip", {})}, file)
+
+
+def _document(file: Path) -> dict[str, Any]:
+    """uv passes over a pyproject.toml that it cannot read, such as a template's."""
+    try:
+        return read_toml(file)
+    except UsageError:
+        if file.name != "pyproject.toml":
+            raise
+        return {}
 
 
 def _glob(base: Path, pattern: str) -> list[Path]:

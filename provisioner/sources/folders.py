@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from provisioner import libraries
 from provisioner.archive.folder import Folder
 from provisioner.errors import Unavailable, UsageError
 from provisioner.model.plan import FOLDER_SUFFIX, Artifact
-from provisioner.settings.unpacked import UnpackedTorch
+from provisioner.settings.unpacked import UnpackedTorch, installed_torch
 from provisioner.sources.builds import Build, parse_requirements
 from provisioner.sources.memo import Memo
 from provisioner.sources.offers import Link, Offer
@@ -37,6 +38,9 @@ class Folders:
         self.find = Memo(self._find)
 
     def holding(self, artifact: Artifact) -> Folder:
+        if self._torch is None:  # A repair has only the plan.
+            with suppress(Unavailable):
+                self._torch = installed_torch()
         local = self.find(artifact.name)
         if local is None or local.folder.sha256 != artifact.sha256:
             raise Unavailable(
@@ -98,7 +102,7 @@ class Folders:
         suffix = ".dylib" if f"{top}/lib/libtorch_cpu.dylib" in files else ".so"
         requires = parse_requirements(metadata.requires or ()) if metadata else ()
         build = Build(version, torch.identity.flavour, requires, torch.is_package, suffix)
-        return _local(top, build, Folder(files, digest), torch.path)
+        return _local(top, build, Folder(files, digest, torch.is_from_wheel), torch.path)
 
 
 def _nvidia_wheel(project: str, distribution: importlib.metadata.Distribution) -> Local | None:
