@@ -123,7 +123,8 @@ class BuildExtension(build_ext):
                 raise ProvisionError(f"{extension.name} has no source to compile.", "Choose a CUDA flavour.")
             if missing := [source for source in module.sources if not os.path.isfile(source)]:
                 raise ProvisionError(
-                    f"{extension.name} lists {missing[0]}, which does not exist.", "Correct its sources."
+                    f"{extension.name} lists {missing[0]}, which does not exist.",
+                    "Correct its sources. If the project's sdist leaves the file out, build from its git URL.",
                 )
         recipe = self._recipe(modules)
         steps = [step for module in modules for step in recipe.steps(module)]

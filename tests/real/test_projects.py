@@ -25,7 +25,7 @@ assert torch.ops.torch_scatter.cuda_version() == 12080
 values, places = torch_scatter.scatter_max(torch.tensor([1.0, 5.0, 2.0]), torch.tensor([0, 0, 1]))
 assert (values.tolist(), places.tolist()) == ([5, 2], [1, 2])""",
     "gsplat": """from gsplat import csrc
-assert csrc.rasterize_to_pixels_3dgs_fwd""",
+assert csrc.rasterize_forward""",
 }
 
 
