@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from provisioner.emit import cmake, in_prefix
+from provisioner.emit.flags import build_flags
+from provisioner.store.facts import read_facts
 from support.archives import MAIN, nvidia_wheels, torch_wheel
 from support.builds import snapshot
 from support.commands import (
@@ -69,6 +71,7 @@ def older_prefix(monkeypatch):
     def make(*options):
         with monkeypatch.context() as patch:
             patch.setattr("provisioner.flow.ensure_package", lambda *_: None)
+            patch.setattr("provisioner.flow.add_to_staged", lambda *_: None)
             return prefix_of(*options)
 
     return make
@@ -126,6 +129,13 @@ install(TARGETS main by_target by_name other)""",
     assert rpath("build/other") == []
 
 
+def test_a_static_library_before_torch_supplies_its_own_symbols():
+    Path("own.cpp").write_text('extern "C" int torch_answer() { return 7; }')
+    body = "add_library(own STATIC own.cpp)\n" + LINKING_TORCH.replace("(main $", "(main own $")
+    build(body, f"-DCMAKE_PREFIX_PATH={prefix_of()}")
+    assert run_bare("build/main") == "7 cuda=1\n"
+
+
 @pytest.mark.parametrize("profile", ["build", "full"])
 def test_a_module_keeps_each_library_that_it_names(profile):
     prefix = prefix_of("--profile", profile)
@@ -142,6 +152,26 @@ target_link_libraries(main inner torch_python -lcuda)""",
     needed = set(re.findall(r"Shared library: \[(.*)\]", dynamic_section("build/libmain.so")))
     assert {"libtorch_python.so", "libcusolver.so.11", "libcuda.so.1", "libtorch_cuda.so"} <= needed
     assert rpath("build/libmain.so") == ([f"{prefix}/lib"] if profile == "full" else [])
+
+
+def test_a_folder_beside_the_one_that_found_torch_gets_no_stub_on_its_rpath():
+    folders = {
+        "inner": "find_package(Torch REQUIRED)\nadd_library(inner STATIC ../main.cpp)\n"
+        "target_link_libraries(inner PUBLIC torch)",
+        "beside": "add_library(module MODULE ../own.cpp)\ntarget_link_libraries(module inner)\n"
+        "add_library(own SHARED EXCLUDE_FROM_ALL ../own.cpp)\n"
+        "add_library(mixed MODULE EXCLUDE_FROM_ALL ../own.cpp)\ntarget_link_libraries(mixed inner own)",
+    }
+    Path("own.cpp").touch()
+    for folder, text in folders.items():
+        Path(folder).mkdir()
+        Path(folder, "CMakeLists.txt").write_text(text)
+    said = build(
+        "# Only inner calls find_package.\nadd_subdirectory(inner)\nadd_subdirectory(beside)",
+        f"-DCMAKE_PREFIX_PATH={prefix_of('--profile', 'build')}",
+    )
+    assert rpath("build/beside/libmodule.so") == []
+    assert re.findall(r"stubs on the rpath of (\w+)", said) == ["mixed"]
 
 
 @pytest.mark.parametrize(
@@ -241,6 +271,15 @@ def test_an_older_prefix_that_is_read_only_gets_a_warning(older_prefix, cache):
     assert "CMake" not in run(*read_only).stderr
 
 
+def test_emit_cmake_names_our_gcc(tmp_path):
+    prefix = prefix_of()
+    flags = build_flags(prefix, read_facts(prefix), tmp_path / "cuda", tmp_path / "g c c")
+    report = 'message("${CMAKE_C_COMPILER}|${CMAKE_CXX_COMPILER}|${CMAKE_CUDA_HOST_COMPILER}")'
+    Path("read.cmake").write_text(f"{cmake.preload_file(flags, tmp_path)}\n{report}")
+    said = run("cmake", "-P", "read.cmake").stderr.strip()
+    assert said.split("|") == [f"{tmp_path}/g c c/bin/{name}" for name in ("gcc", "g++", "g++")]
+
+
 def test_the_revision_rises_with_the_package():
     """Else the change would never reach a prefix that exists. Raise REVISION, and then put the new pair here."""
     sources = (
@@ -248,4 +287,4 @@ def test_the_revision_rises_with_the_package():
         *sorted(REPOSITORY.glob("provisioner/emit/cmake_parts/*.in")),
     )
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    assert (in_prefix.REVISION, digest) == (1, "4969fa4a0ec3")
+    assert (in_prefix.REVISION, digest) == (2, "063cfef0b686")

@@ -16,6 +16,7 @@ from provisioner.model.versions import release_numbers
 from support.commands import PROVISION, dynamic_section, json_of, needs, prefix_of, provision, run, run_bare
 from support.real import (
     CUDA_BUILD,
+    IS_X86,
     build_cmake_example,
     build_probe,
     check_probe_output,
@@ -66,11 +67,8 @@ def test_cuda_home_has_what_projects_take_from_a_toolkit_and_our_gcc_builds_for_
     section = dynamic_section("all.so")
     assert [name for name in names if not re.search(rf"\[lib{name}\.so\.\d+\]", section)] == []
     assert "PATH" not in section and "GCC: (conda-forge gcc" in Path("all.o").read_bytes().decode("latin-1")
-    assert newest_needed(Path("all.so"), "GLIBC") <= (2, 28) and newest_needed(Path("all.so"), "GLIBCXX") <= (
-        3,
-        4,
-        30,
-    )
+    assert newest_needed(Path("all.so"), "GLIBC") <= (2, 28)
+    assert newest_needed(Path("all.so"), "GLIBCXX") <= (3, 4, 30 if IS_X86 else 32)  # aarch64 has gcc 13.
 
     Path("main.cpp").write_text(
         '#include <cstdio>\n#include <thread>\nint main() { std::thread([] { puts("ran"); }).join(); }'
@@ -241,7 +239,8 @@ def test_the_example_builds_on_debian_13_for_older_systems(
     )
     assert "Using our gcc, because" in log.stderr + log.stdout
     excluded = provision("emit", "auditwheel", *selecting(CUDA_BUILD)).stdout.split()
-    run("auditwheel", "repair", "--plat", "manylinux_2_28_x86_64", *excluded, *Path("dist").iterdir())
+    # Its glibc would allow manylinux_2_28, but gcc 12's headers use a few functions of a newer libstdc++.
+    run("auditwheel", "repair", "--plat", "manylinux_2_34_x86_64", *excluded, *Path("dist").iterdir())
     run(
         "uv",
         "pip",
@@ -253,6 +252,15 @@ def test_the_example_builds_on_debian_13_for_older_systems(
         "site",
         *Path("wheelhouse").iterdir(),
     )
+    library = Path("site/squareplus/_C.abi3.so")
+    print(
+        [
+            symbol
+            for symbol in Symbols(library).imports
+            if re.match(r"GLIBCXX_3.4.(2[5-9]|3)|CXXABI_1.3.1[2-9]", symbol.version or "")
+        ]
+    )
+    assert newest_needed(library, "GLIBC") <= (2, 28) and "provision-v1" not in dynamic_section(library)
     run(
         python_with("2.9.1"),
         "-m",
