@@ -58,13 +58,7 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
     bare = replace(known, plan=replace(known.plan, extras=None))
     if (settings.offline or not cache.is_writable) and (outcome := _open_trees(settings, bare, reporter)):
         return outcome
-    try:
-        return _provision(query, fixed, reporter)
-    except (NetworkError, Unavailable) as error:
-        if outcome := _open_trees(settings, bare, reporter):
-            reporter.note(error.cause)
-            return outcome
-        raise
+    return _provision(query, fixed, reporter)
 
 
 def with_fit_compiler(settings: Settings, outcome: Outcome, nvcc: Path | None, reporter: Reporter) -> Outcome:
@@ -98,11 +92,20 @@ def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcom
             Query(replace(settings, platform=choice.plan.platform)).warn_if_unusable(choice.plan, reporter)
         if not known or not choice.plan.torch.sha256:
             choice = replace(choice, plan=archives.with_digests(choice.plan))
-        plan = _with_extras(
-            settings, with_tools(settings, choice.plan, reporter), catalog, archives, reporter
-        )
-        trees = wanted_trees(settings, plan)
-        made = [_make_tree(kind, tree, plan, archives, writer, reporter) for kind, tree in trees.items()]
+        plan = with_tools(settings, choice.plan, reporter)
+
+        def make(settings: Settings, plan: Plan) -> list[bool]:
+            trees = wanted_trees(settings, plan)
+            return [_make_tree(kind, tree, plan, archives, writer, reporter) for kind, tree in trees.items()]
+
+        made = make(replace(settings, nvcc=False), plan)
+        try:
+            plan = _with_extras(settings, plan, catalog, archives, reporter)
+            made += make(settings, plan)
+        except (NetworkError, Unavailable) as error:  # A mirror may have nvcc, and not the rest of CUDA_HOME.
+            reporter.note(error.cause)
+            archives.workers.resume()
+            made += make(settings, plan := replace(plan, extras=None))
         if choice != fixed and _is_lasting(settings, catalog):
             cache.remember(query.key, choice.plan)
         choice = replace(choice, plan=plan)

@@ -232,3 +232,22 @@ def test_a_replaced_extra_is_refused_although_nvcc_alone_is_there(upstream):
     Path("libtorch.lock").write_text(new)
     upstream.publish(nvidia_wheel("npp", "cu130"))
     assert "is not the file that was pinned" in error_of("libtorch", "--nvcc", "--locked")
+
+
+def test_missing_python_headers_are_told_before_any_download_of_a_compiler(upstream):
+    elsewhere = "import sysconfig\nget = sysconfig.get_path\n"
+    elsewhere += (
+        "sysconfig.get_path = lambda name, *a, **k: '/none' if name == 'include' else get(name, *a, **k)"
+    )
+    extension = 'CUDAExtension("package._C", ["module.cpp", "kernel.cu"])'
+    make_project(setup_py(f"from provisioner.setuptools import *\n{elsewhere}", extension))
+    error = run(sys.executable, "setup.py", "build_ext", status=1).stderr
+    assert f"Install python3.{sys.version_info.minor}-dev" in error and not upstream.requests_for(
+        "/files/nvidia_nvvm"
+    )
+
+
+def test_where_a_mirror_lacks_the_rest_of_cuda_home_nvcc_alone_is_made(upstream):
+    upstream.fault = lambda exchange: "/files/nvidia_npp" in exchange.path and exchange.answer(404)
+    result = cli("libtorch", "--nvcc")
+    assert "/toolkits/nvcc-" in result.stderr and result.stderr.count("warning") == 1

@@ -25,7 +25,10 @@ def fill_toolkit(fetcher: Fetcher, plan: Plan, kind: str, root: Path) -> None:
     parts = [fetcher.start(part, TOOLKIT, EVERYTHING) for part in plan.compiler]
     if kind == "cuda":
         parts += [fetcher.start(wheel, NVIDIA, _HEADERS) for wheel in plan.library_wheels]
-        parts += [fetcher.start(wheel, TOOLKIT, _HEADERS_AND_ARCHIVES) for wheel in plan.extras or ()]
+        parts += [
+            fetcher.start(each, TOOLKIT, _HEADERS_AND_ARCHIVES if each.is_wheel else EVERYTHING)
+            for each in plan.extras or ()
+        ]
     for unpacked in collect(parts):
         tree.add(unpacked)
     if "bin/nvcc" not in tree:
@@ -35,6 +38,8 @@ def fill_toolkit(fetcher: Fetcher, plan: Plan, kind: str, root: Path) -> None:
     tree.add_driver_stubs(plan.platform)
     if kind == "cuda":
         _add_stubs(tree, plan)
+    for library in sorted(root.glob("nvvm/lib64/libnvvm.so.*"))[:1]:  # nvlink opens it by its link name.
+        tree.link("nvvm/lib64/libnvvm.so", library.name)
     tree.link("lib64", "lib")
     tree.finish(Facts(plan, kind, list(tree.artifacts.values()), tree.sizes(("bin/", "lib/", "nvvm/"))))
 

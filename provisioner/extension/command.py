@@ -22,6 +22,7 @@ from provisioner.extension.classes import (
     stable_abi_of,
     wants_cuda,
 )
+from provisioner.extension.compilers import require_python_headers
 from provisioner.extension.context import reporter
 from provisioner.extension.ninja import run_steps
 from provisioner.extension.recipe import Module, Recipe, is_cuda_source
@@ -126,6 +127,7 @@ class BuildExtension(build_ext):
                     f"{extension.name} lists {missing[0]}, which does not exist.",
                     "Correct its sources. If the project's sdist leaves the file out, build from its git URL.",
                 )
+            require_python_headers(module.sources)
         recipe = self._recipe(modules)
         steps = [step for module in modules for step in recipe.steps(module)]
         if self.force:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
+import sys
+import sysconfig
+from pathlib import Path
 from typing import NamedTuple
 
 from provisioner.errors import ProvisionError, UsageError
@@ -52,3 +56,16 @@ def nvcc_host_compiler() -> str:
         return named[0]
     # Torch's helper gives nvcc CC, so people set that alone to pick an older gcc.
     return compiler("CC" if words_of("CC") and not words_of("CXX") else "CXX").command[0]
+
+
+def require_python_headers(sources: list[str]) -> None:
+    """Only where a source asks for them: a library of operators needs none."""
+    if os.path.exists(header := f"{sysconfig.get_path('include')}/Python.h"):
+        return
+    asks = re.compile(rb'include *[<"](Python\.h|pybind11/|torch/(extension|python)\.h)')
+    if source := next((source for source in sources if asks.search(Path(source).read_bytes())), None):
+        python = "python{}.{}".format(*sys.version_info)
+        raise ProvisionError(
+            f"{source} needs Python's headers, and there is no {header}.",
+            f"Install {python}-dev on Debian or Ubuntu, or {python}-devel on Fedora.",
+        )

@@ -18,7 +18,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from provisioner import libraries
 from provisioner.elf.reader import Elf, dynamic_strings, read_elf
 from provisioner.errors import IntegrityError, ProvisionError
-from provisioner.extension import survey
+from provisioner.extension import build_files
 from provisioner.extension.guards import stable_abi_target
 from provisioner.extension.notes import Notes
 from provisioner.extension.target import Target
@@ -109,7 +109,7 @@ def _names_torchs_classes(path: Path) -> bool:
 
 def _stable_abi_by_cmake(project: Path, users: list[Path]) -> tuple[int, int] | None:
     """A CMake file may name a target for only some of its libraries, so their symbols must agree."""
-    found = re.search(r"TORCH_TARGET_VERSION=(0[xX]0[2-9][0-9a-fA-F]{14})", survey.cmake_text(project))
+    found = re.search(r"TORCH_TARGET_VERSION=(0[xX]0[2-9][0-9a-fA-F]{14})", build_files.cmake_text(project))
     if not found or any(map(_names_torchs_classes, users)):
         return None
     return stable_abi_target([f"-D{found[0]}"])

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from provisioner.emit.flags import build_flags
-from provisioner.extension import compilers, context, process, service, survey, toolkit
+from provisioner.extension import build_files, compilers, context, process, service, toolkit
 from provisioner.store.cache import Cache
 from provisioner.store.facts import read_facts
 
@@ -31,11 +31,11 @@ def prepare() -> None:
         os.environ.setdefault("FORCE_CUDA", "1")  # How many projects are told to build without a GPU.
         needs_nvcc = process.has_cuda_sources()
         context.leave_note("has_kernels", needs_nvcc)
-        if needs_nvcc or now.real_torch or survey.looks_for_nvcc(project):
+        if needs_nvcc or now.real_torch or build_files.looks_for_nvcc(project):
             cuda_home(required=needs_nvcc)
     if now.real_torch:
         _for_torchs_helper()
-    elif survey.runs_cmake(project):
+    elif build_files.runs_cmake(project):
         _for_cmake()
     context.update(prepared=True)
 

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import build
 from packaging.utils import canonicalize_name
+from pyproject_hooks import BuildBackendWarning
 
 from provisioner.about import VERSION
 from provisioner.errors import ProvisionError
-from provisioner.extension import progress, survey
+from provisioner.extension import build_files, progress
 from provisioner.extension.backend import SITE, without_torch
 from provisioner.extension.context import PREFIX, Context
 from provisioner.extension.interpreter import Interpreter
@@ -24,6 +25,9 @@ from provisioner.extension.notes import Notes
 from provisioner.extension.pips import Pip
 from provisioner.extension.target import Target
 from provisioner.report import Reporter
+
+# They are for the project's authors. Once, since changing the filters for a while is not safe in threads.
+warnings.filterwarnings("ignore", category=BuildBackendWarning)
 
 Config = Mapping[str, str | Sequence[str]]
 
@@ -97,9 +101,7 @@ class BuildEnvironment:
     def build_wheel(self, config: Config) -> Path:
         while True:
             try:
-                with warnings.catch_warnings():  # The backend's, which are for the project's authors.
-                    warnings.simplefilter("ignore")
-                    return self._attempt(config)
+                return self._attempt(config)
             except BuildFailed:
                 said = "\n".join(self.watch.lines())
                 taken = set(map(_name_of, self._chosen))
@@ -121,7 +123,7 @@ class BuildEnvironment:
             builder = build.ProjectBuilder(self._source, str(self._python), self._run_hook)
             if not self._installed:
                 self._reporter.note("Installing the build requirements")
-            lacks_cmake = survey.runs_cmake(self._source) and not shutil.which("cmake")
+            lacks_cmake = build_files.runs_cmake(self._source) and not shutil.which("cmake")
             self._install({*builder.build_system_requires, *_TAKEN_FOR_GRANTED, *["cmake"] * lacks_cmake})
             self._install(builder.get_requires_for_build("wheel", config))
             return Path(builder.build("wheel", self._workspace / "wheel", config))
@@ -151,7 +153,7 @@ class BuildEnvironment:
         self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
     ) -> None:
         # Elsewhere the stand-in prepares, when setup.py imports it.
-        if self._context.real_torch or survey.cmake_uses_torch(self._source):
+        if self._context.real_torch or build_files.cmake_uses_torch(self._source):
             cmd = self._prepared(cmd)
         if status := self._run(cmd, extra_environ):
             raise subprocess.CalledProcessError(status, cmd)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from provisioner.errors import ProvisionError
-from provisioner.extension import context, process, service, survey
+from provisioner.extension import build_files, context, process, service
 from provisioner.extension.classes import CppExtension, stable_abi_of, wants_cuda
 from provisioner.extension.command import BuildExtension
 from provisioner.extension.context import reporter
@@ -115,7 +115,7 @@ def _require_cuda_code(distribution: Any) -> None:
     if not any(map(wants_cuda, extensions)):
         # Something else builds it, such as CMake, and only the finished wheel can tell.
         if any(not extension.sources for extension in extensions) or (
-            context.current().workspace and survey.runs_cmake(Path.cwd())
+            context.current().workspace and build_files.runs_cmake(Path.cwd())
         ):
             return
         report_missing_cuda("setup.py builds no CUDA code", target, reporter)

@@ -19,13 +19,13 @@ from typing import Any, NoReturn
 from provisioner.errors import ProvisionError
 from provisioner.extension import (
     architectures,
+    build_files,
     classes,
     compilers,
     context,
     foreign,
     gencode,
     process,
-    survey,
     toolkit,
 )
 from provisioner.extension.command import BuildExtension, limited_api_version
@@ -104,7 +104,7 @@ def install() -> None:
         prefix = Path(classes.library_paths()[0]).parent
         if target.flavour.is_cuda and process.is_only_describing():
             os.environ.setdefault("FORCE_CUDA", "1")
-            if process.has_cuda_sources() or survey.looks_for_nvcc(Path(target.folder)):
+            if process.has_cuda_sources() or build_files.looks_for_nvcc(Path(target.folder)):
                 _cuda_home()
     cuda = dotted(target.flavour.version) or None
     version = TorchVersion(full_version(target.version, target.flavour, host_platform()))

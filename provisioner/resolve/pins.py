@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import Requirement
@@ -21,6 +22,7 @@ from provisioner.sources.catalog import Catalog
 from provisioner.sources.offers import Offer, preferred
 
 TOOLKIT = "cuda-toolkit"
+_CONDA_TABLE = Path(__file__).with_name("conda_nvcc.toml")
 # Torch pins none of these. They are versioned like CUDA itself, so the flavour names them.
 _UNPINNED = {
     11: ("cuda-nvcc", "cuda-cccl"),
@@ -119,7 +121,12 @@ class PinResolver:
             if (project := canonicalize_name(requirement.name)) not in projects
         }
         offers = self._catalog.workers.map(self._offer, (pins[project] for project in sorted(pins)))
-        return tuple(self._catalog.take(offer) for offer in offers if offer)
+        wheels = tuple(self._catalog.take(offer) for offer in offers if offer)
+        return wheels and (*wheels, *self._from_conda(read_toml(_CONDA_TABLE)["libnvvm"]))
+
+    def _from_conda(self, table: dict[str, Any]) -> tuple[Artifact, ...]:
+        rows = table.get(self._platform.name, {}).get(str(self._flavour), ())
+        return tuple(Artifact.from_conda(*row) for row in rows)
 
     def _pins(self, requirements: list[Requirement], for_compiling: bool) -> tuple[dict[str, Pin], list[str]]:
         pins: dict[str, Pin] = {}
@@ -186,8 +193,5 @@ class PinResolver:
         if self._major >= 13:
             is_whole = all(component in taken for component in _PYPI_COMPILER)
             return tuple(taken[component] for component in _PYPI_COMPILER) if is_whole else ()
-        table = read_toml(Path(__file__).with_name("conda_nvcc.toml")).get(self._platform.name, {})
-        rows = table.get(str(self._flavour), ())
-        if not rows or "cuda-runtime" not in taken:
-            return ()
-        return (*(Artifact.from_conda(*row) for row in rows), taken["cuda-runtime"])
+        packages = self._from_conda(read_toml(_CONDA_TABLE))
+        return (*packages, taken["cuda-runtime"]) if packages and "cuda-runtime" in taken else ()

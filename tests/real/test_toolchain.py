@@ -20,6 +20,7 @@ from support.real import (
     build_cmake_example,
     build_probe,
     check_probe_output,
+    device_code,
     selecting,
     x86_only,
 )
@@ -334,3 +335,10 @@ def test_a_lean_prefix_trains(where, tmp_path):
     ]
     run("c++", Path(__file__).with_name("train.cpp"), *" ".join(flags).split())
     assert run_bare("./a.out", where) == f"trained on {where}\n"
+
+
+def test_link_time_optimisation_of_device_code():
+    Path("kernel.cu").write_text("__global__ void kernel() {}")
+    command = "nvcc -arch=sm_80 -dc -dlto kernel.cu && nvcc -arch=sm_80 -dlink -dlto kernel.o -o linked.o"
+    provision("exec", *FOR_COMPILING, "sh", "-c", command)
+    assert device_code("linked.o") == {"sm_80"}
