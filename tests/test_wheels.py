@@ -114,6 +114,65 @@ def test_a_git_url_and_a_requirements_file_and_one_failure_does_not_lose_the_res
     assert not upstream.requests_for("/files/torch")
 
 
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_an_archive_of_a_repository_keeps_its_links_scripts_and_empty_folders(kind):
+    plain_project("ops-1/python", "archived")
+    write("ops-1/common/reached", b"")
+    Path("ops-1/python/generate").write_text("#!/bin/sh\ntouch ../shared/empty/generated\n")
+    Path("ops-1/python/generate").chmod(0o755)
+    Path("ops-1/common/empty").mkdir()
+    if kind == "zip":  # It holds no links.
+        Path("ops-1/common").rename("ops-1/shared")
+    else:
+        Path("ops-1/shared").symlink_to("common")
+    Path("ops-1/python/backend.py").write_text(
+        f"import subprocess; subprocess.check_call('./generate')\n{BACKEND}"
+    )
+    archive = Path(shutil.make_archive("ops", kind, base_dir="ops-1")).absolute()
+    built = provision("wheel", f"{archive.as_uri()}#subdirectory=python").stdout.strip()
+    assert seen_by(built)[1] == ["empty", "reached"]
+
+
+@pytest.mark.parametrize("fault", ["leads out", "cut short", "a page", "empty"])
+def test_an_unsound_sdist_is_refused(fault, tmp_path):
+    with tarfile.open("ops-1.tar.gz", "w:gz") as archive:
+        archive.add(plain_project("ops-1", "ops"))
+        if fault == "leads out":
+            archive.add("ops-1/name", f"ops-1/{'../' * 20}{tmp_path}/outside")
+    data = Path("ops-1.tar.gz").read_bytes()
+    Path("ops-1.tar.gz").write_bytes(
+        {"cut short": data[:-200], "a page": b"<html>", "empty": b""}.get(fault, data)
+    )
+    assert "ops-1.tar.gz is not a sound sdist" in provision("wheel", "ops-1.tar.gz", status=1).stderr
+    assert not (tmp_path / "outside").exists()
+
+
+@pytest.mark.parametrize(
+    ("requires", "tables", "options", "version", "is_guess"),
+    [
+        ('"torch == 2.12.0"', "", (), "2.12", False),
+        ("\"torch<2.13; os_name == 'posix'\", \"torch>=2.13; os_name == 'nt'\"", "", (), "2.12", True),
+        (
+            '"torch>=2"',
+            '[project]\nname = "package"\nversion = "1"\ndependencies = ["Torch==2.12.*"]',
+            (),
+            "2.12",
+            False,
+        ),
+        ('"torch == 2.12.0"', "", ("--torch", "2.13.0"), "2.13", False),
+    ],
+)
+def test_where_nothing_else_names_a_torch_the_projects_own_pin_does(
+    requires, tables, options, version, is_guess, upstream
+):
+    upstream.publish(torch_wheel("2.12.0", "cu130"))
+    make_project(setup_py(TORCHS, CPP, named=not tables), tables, requires=f'"setuptools", {requires}')
+    Path("kernel.cu").unlink()
+    result = provision("wheel", ".", "--json", *options, env={"LIBTORCH_VERSION": None})
+    assert json.loads(result.stdout)["wheels"][0]["requires"] == f"torch=={version}.*"
+    assert ("is a guess" in result.stderr) == is_guess
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [

@@ -1,11 +1,30 @@
-"""What a project's build files say about the tools that it will look for."""
+"""What a project's build files say about its torch, and the tools that it will look for."""
 
 from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from provisioner.settings import values
+from provisioner.settings.toml import read_toml
+
+
+def declared_torch(project: Path) -> str:
+    """The versions that pyproject.toml allows, to build and to run, as a setting. Empty if it leaves that open."""
+    from packaging.requirements import Requirement
+
+    file, limits = project / "pyproject.toml", []
+    document = read_toml(file) if file.is_file() else {}
+    for table, key in (("build-system", "requires"), ("project", "dependencies")):
+        for text in document.get(table, {}).get(key, ()):
+            with suppress(ValueError):  # Not a requirement, or one for a torch that we cannot provision.
+                each = Requirement(text)
+                if each.name.lower() == "torch" and (not each.marker or each.marker.evaluate()):
+                    limits += [values.version(str(limit).partition("+")[0]) for limit in each.specifier]
+    return ",".join(dict.fromkeys(limits))
 
 
 @cache

@@ -6,9 +6,6 @@ import hashlib
 import re
 import shutil
 import sys
-import tarfile
-import zipfile
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -44,7 +41,7 @@ def source_folder(source: Source, scratch: Path, settings: Settings, pip: Pip, r
     else:
         sdist = local_path(url) if is_local(url) else _download(source, scratch, settings, reporter)
         _check_digest(source, sdist)
-        root = _unpack(sdist, scratch)
+        root = _unpack(sdist, scratch / "source", pip)
     inner = _fragment(url).get("subdirectory", [""])[0]
     path = root / inner
     if not path.resolve().is_relative_to(root.resolve()) or not path.is_dir():
@@ -123,32 +120,10 @@ def _check_digest(source: Source, sdist: Path) -> None:
             )
 
 
-def _unpack(sdist: Path, scratch: Path) -> Path:
-    folder = scratch / "source"
-    try:
-        if sdist.suffix == ".zip" or (not tarfile.is_tarfile(sdist) and zipfile.is_zipfile(sdist)):
-            shutil.unpack_archive(sdist, folder, "zip")
-        else:
-            _unpack_tar(sdist, folder)
-    except (tarfile.TarError, zipfile.BadZipFile, shutil.ReadError, EOFError) as error:
-        reason = str(error).splitlines()[0]
+def _unpack(sdist: Path, folder: Path, pip: Pip) -> Path:
+    if problem := pip.ask(sys.executable, "unpack", str(sdist), str(folder))[1]:
         raise IntegrityError(
-            f"{sdist.name.removeprefix('sdist-')} is not a sound sdist: {reason}", WHAT_IT_TAKES
-        ) from None
-    inside = list(folder.glob("*"))
-    return inside[0] if len(inside) == 1 else folder
-
-
-def _unpack_tar(sdist: Path, folder: Path) -> None:
-    """Files only, with links as copies. tarfile's own safe filter is missing from Debian 12's Python."""
-    with tarfile.open(sdist) as archive:
-        for member in archive:
-            if member.name.startswith("/") or ".." in member.name.split("/"):
-                raise tarfile.TarError(f"the name {member.name!r} leads out of it")
-            with suppress(KeyError):  # A link to a folder, or to nothing in the archive.
-                if content := archive.extractfile(member):
-                    file = folder / member.name
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    with open(file, "wb") as copy:
-                        shutil.copyfileobj(content, copy)
-                    file.chmod(0o755 if member.mode & 0o100 else 0o644)
+            f"{sdist.name.removeprefix('sdist-')} is not a sound sdist: {problem.splitlines()[0]}",
+            WHAT_IT_TAKES,
+        )
+    return folder

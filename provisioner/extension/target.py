@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from provisioner import flow
 from provisioner.errors import Unavailable
+from provisioner.extension.build_files import declared_torch
 from provisioner.extension.context import reporter
 from provisioner.lock.lookup import project_lock
 from provisioner.model.flavour import Flavour
@@ -81,12 +82,18 @@ def choose_target(installed: Installed | None, cuda_required: bool, may_request:
             overrides |= its_files
             settings = replace(load_settings(overrides), cuda_required=cuda_required)
             choice = flow.choose(settings, reporter)
+        is_guess = beside_torch and not (settings.torch or settings.is_given or project_lock(settings))
+        declared = declared_torch(Path.cwd()) if is_guess and own.comes_from("torch", Layer.DEFAULT) else ""
+        if declared and not values.allows(declared, choice.plan.version):
+            overrides["torch"] = declared
+            settings = replace(load_settings(overrides), cuda_required=cuda_required)
+            choice = replace(flow.choose(settings, reporter), source=f"the project's torch{declared}")
         plan, version, flavour = choice.plan.to_json(), choice.plan.version, choice.plan.flavour
         why = f"the installed torch {installed.identity}" if installed and followed else choice.source
         why = why if own.comes_from("torch", Layer.DEFAULT) else own.origin("torch").shown
         runtime = "pip's torch" if beside_torch else "the cache"
         reporter.note(f"building for torch {choice.plan} (from {why}), to run against {runtime}")
-        if beside_torch and not (settings.torch or settings.is_given or project_lock(settings)):
+        if is_guess and "==" not in declared:
             reporter.warn(
                 f"no version is set and no installed torch can be seen from the build, so {version} "
                 f'{flavour} is a guess. Set LIBTORCH_VERSION, or torch = "..." in [tool.provision].'
