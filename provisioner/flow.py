@@ -46,7 +46,7 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
     if known is None:
         return _provision(query, fixed, reporter)
     known = replace(known, plan=with_tools(settings, known.plan, reporter))
-    if not _lacks_extras(settings, known.plan) and (outcome := _open_trees(settings, known, reporter)):
+    if not lacks_extras(settings, known.plan) and (outcome := _open_trees(settings, known, reporter)):
         return outcome
     if (
         settings.nvcc and settings.locked and known.plan.extras is None
@@ -99,6 +99,8 @@ def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcom
             return [_make_tree(kind, tree, plan, archives, writer, reporter) for kind, tree in trees.items()]
 
         made = make(replace(settings, nvcc=False), plan)
+        if lacks_extras(settings, plan) and cache.tree(plan, "nvcc").exists() and not settings.upgrade:
+            catalog.indexes.patient = False  # What builds with no network must not wait for one each time.
         try:
             plan = _with_extras(settings, plan, catalog, archives, reporter)
             made += make(settings, plan)
@@ -106,7 +108,7 @@ def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcom
             reporter.note(error.cause)
             archives.workers.resume()
             made += make(settings, plan := replace(plan, extras=None))
-        if choice != fixed and _is_lasting(settings, catalog):
+        if choice != fixed and _is_lasting(settings, choice, catalog):
             cache.remember(query.key, choice.plan)
         choice = replace(choice, plan=plan)
     if outcome := _open_trees(settings, choice, reporter):
@@ -127,15 +129,15 @@ def choose(settings: Settings, reporter: Reporter, *, dry_run: bool = False, pin
         catalog.reader.may_download = not dry_run
         choice = Resolver(query, catalog).resolve(from_release_0_1(query, cache))
         plan = archives.with_digests(choice.plan, download=pinned)
-    is_final = plan.torch.sha256 and not plan.unavailable and _is_lasting(settings, catalog)
+    is_final = plan.torch.sha256 and not plan.unavailable and _is_lasting(settings, choice, catalog)
     if is_final and not dry_run and cache.is_writable:
         cache.remember(query.key, plan)
     return replace(choice, plan=plan)
 
 
-def _is_lasting(settings: Settings, catalog: Catalog) -> bool:
+def _is_lasting(settings: Settings, choice: Choice, catalog: Catalog) -> bool:
     """Not an answer that an index was missing from. With no network, a folder's plan has no compiler."""
-    return not catalog.indexes.failed and not (settings.offline and settings.unpacked)
+    return choice.is_confirmed and not catalog.indexes.failed and not (settings.offline and settings.unpacked)
 
 
 def with_tools(settings: Settings, plan: Plan, reporter: Reporter, *, may_ask: bool = False) -> Plan:
@@ -144,7 +146,7 @@ def with_tools(settings: Settings, plan: Plan, reporter: Reporter, *, may_ask: b
     plan = tools.as_remembered(
         plan, Cache(settings.cache_dir), with_extras=wants_extras, with_gcc=bool(settings.gcc)
     )
-    if may_ask and _lacks_extras(settings, plan):
+    if may_ask and lacks_extras(settings, plan):
         from provisioner.sources.connect import connect
 
         with connect(settings, reporter, planning=True) as (catalog, archives):
@@ -152,7 +154,7 @@ def with_tools(settings: Settings, plan: Plan, reporter: Reporter, *, may_ask: b
     return plan
 
 
-def _lacks_extras(settings: Settings, plan: Plan) -> bool:
+def lacks_extras(settings: Settings, plan: Plan) -> bool:
     return settings.nvcc and bool(plan.compiler) and plan.extras is None and not settings.locked
 
 
@@ -161,7 +163,7 @@ def _with_extras(
 ) -> Plan:
     from provisioner.resolve.resolver import Resolver
 
-    if _lacks_extras(settings, plan):
+    if lacks_extras(settings, plan):
         plan, cache = (
             archives.with_digests(Resolver(Query(settings), catalog).with_extras(plan)),
             Cache(settings.cache_dir),

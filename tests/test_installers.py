@@ -300,9 +300,8 @@ def test_uvs_torch_backend_is_the_flavours_default(upstream):
     assert "-cu128-" in prefix_of().name
     assert "-cpu-" in prefix_of(env={"UV_TORCH_BACKEND": "cpu"}).name
     assert "-cpu-" in prefix_of("--flavour", "cpu", env={"UV_TORCH_BACKEND": "rocm6.4"}).name
-    assert "'rocm6.4' (from UV_TORCH_BACKEND)" in error_of(
-        "libtorch", env={"UV_TORCH_BACKEND": "rocm6.4"}, status=2
-    )
+    result = cli("libtorch", "--upgrade", env={"UV_TORCH_BACKEND": "rocm6.4"})
+    assert "'rocm6.4' (from UV_TORCH_BACKEND)" in result.stderr and "-cpu-" in result.stdout
 
 
 @pytest.mark.parametrize("way", ["activated", "on the PATH"])
@@ -389,17 +388,62 @@ def test_a_wrong_index_address_is_shown(upstream, address, words):
     assert re.search(words.format(url=upstream.url), error)
 
 
-@pytest.mark.parametrize(("index", "version"), [("public", "2.9.1"), ("private", "2.8.0")])
-def test_what_the_first_release_remembered_holds_while_the_sources_offer_it(places, cache, index, version):
-    os.environ.update(PIP_INDEX_URL=places.public.index, PROVISION_SOURCE="index")
-    prefix_of()
+def as_the_first_release(places, cache, **variables):
+    """Provision, and leave the request under the key that it had then."""
+    os.environ.update(PIP_INDEX_URL=places.public.index, PROVISION_SOURCE="index", **variables)
+    prefix = prefix_of()
     (request,) = cache.glob("provision-v1/requests/*")
     record = json.loads(request.read_text())
     del record["plan"]["extras"], record["plan"]["gcc"]
     request.with_stem(Query(load_settings()).own_key).write_text(json.dumps(record))
     request.unlink()
+    return prefix
+
+
+@pytest.mark.parametrize(
+    ("variables", "version"),
+    [
+        ({}, "2.9.1"),
+        ({"PIP_INDEX_URL": "{private}"}, "2.8.0"),
+        ({"PIP_INDEX_URL": "{private}", "UV_INDEX_URL": "{public}"}, "2.9.1"),
+        ({"PROVISION_OFFLINE": "1"}, "2.9.1"),
+    ],
+)
+def test_what_the_first_release_remembered_holds_while_the_sources_offer_it(
+    places, cache, variables, version
+):
+    as_the_first_release(places, cache)
     places.public.publish(torch_from("public", "2.9.2"))
-    assert json_of("libtorch", "--dry-run", env={"PIP_INDEX_URL": places.names[index]})["version"] == version
+    cli("libtorch", "2.9.2")
+    env = {name: value.format(**places.names) for name, value in variables.items()}
+    assert json_of("libtorch", "--dry-run", env=env)["version"] == version
+
+
+@pytest.mark.parametrize("extra", ["", "{twin}"])
+def test_it_serves_unconfirmed_while_an_index_fails_and_is_not_remembered(places, cache, extra):
+    prefix = as_the_first_release(places, cache)
+    env = {"PIP_INDEX_URL": places.private.index, "PIP_EXTRA_INDEX_URL": extra.format(**places.names)}
+    places.private.publish(*nvidia_wheels("cu128"))
+    places.private.fault = lambda exchange: exchange.answer(401)
+    result = cli("libtorch", env=env)
+    assert result.stdout == f"{prefix}\n" and "401" in result.stderr
+    places.private.fault = None
+    assert prefix_of(env=env) != prefix
+
+
+def test_an_archive_that_the_first_release_provisioned_needs_no_network(places, cache):
+    archive = torch_from("own", "2.9.1").save(Path.cwd())
+    assert as_the_first_release(places, cache, PROVISION_ARCHIVE=str(archive)) == prefix_of("--offline")
+
+
+def test_the_other_installers_index_is_asked_only_for_what_the_first_ones_lack(places):
+    places.private.publish(*nvidia_wheels("cu128"))
+    os.environ.update(
+        PIP_INDEX_URL=places.private.index, UV_INDEX_URL=places.twin.index, PROVISION_SOURCE="index"
+    )
+    assert json_of("libtorch")["version"] == "2.8.0" and not places.twin.log
+    cli("lock", "2.9.1")
+    assert json_of("libtorch", "--locked")["version"] == "2.9.1"
 
 
 def test_a_login_in_an_address_without_a_scheme_is_not_shown():

@@ -120,6 +120,23 @@ def test_a_lock_from_before_builds_as_it_did_and_says_how_to_get_the_rest(cache,
     assert cuda_home("--locked") == cuda_home() != bare
 
 
+def test_a_lock_from_before_neither_needs_nor_waits_for_the_index_and_its_key_stays(upstream):
+    cli("lock")
+    as_before(lock := Path("libtorch.lock"))
+    old, bare, key = lock.read_text(), cuda_home("--locked"), cli("cache", "key", "--nvcc").stdout
+    assert key != cli("cache", "key", "--nvcc", "--locked").stdout
+    upstream.fault = lambda exchange: exchange.answer(503)
+    upstream.log.clear()
+    assert cuda_home() == bare and len(upstream.log) == 2
+    upstream.fault = lambda exchange: exchange.answer(410)
+    assert "stays locked without" in cli("lock").stderr and old.count("[[file]]") == lock.read_text().count(
+        "[[file]]"
+    )
+    upstream.fault = None
+    cli("cache", "warm", "--nvcc")
+    assert cuda_home() != bare and cli("cache", "key", "--nvcc").stdout == key
+
+
 def test_a_read_only_cache_from_before_still_builds(cache):
     if run("unshare", "--map-root-user", "--mount", "true", status=None).returncode:
         pytest.skip("mount namespaces are not available")

@@ -65,9 +65,13 @@ def cache_key(given: Mapping[str, Any], reporter: Reporter) -> str:
     """A tree's name stands for its content, so the key is made of the names."""
     names: set[str] = set()
     for entry in entries(given):
-        plan = (entry.choice or flow.choose(entry.settings, reporter, pinned=True)).plan
-        if not entry.choice:
+        if entry.choice:  # From the lock alone, whatever the cache has learnt since.
+            plan = flow.with_tools(replace(entry.settings, locked=True), entry.choice.plan, reporter)
+            if flow.lacks_extras(entry.settings, plan):
+                names.add("the rest of CUDA_HOME")
+        else:
+            plan = flow.choose(entry.settings, reporter, pinned=True).plan
             Query(entry.settings).warn_if_auto_gave_cpu(plan, reporter)
-        plan = flow.with_tools(entry.settings, plan, reporter, may_ask=not entry.choice)
+            plan = flow.with_tools(entry.settings, plan, reporter, may_ask=True)
         names.update(tree.name for tree in flow.wanted_trees(entry.settings, plan).values())
     return f"provision-v1-{short_hash(sorted(names))}"

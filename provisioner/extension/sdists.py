@@ -92,18 +92,18 @@ def _newest_sdist(requirement: Requirement, catalog: Catalog) -> Link:
     project = canonicalize_name(requirement.name)
     is_exact = any(specifier.operator == "==" for specifier in requirement.specifier)
     sdists: dict[Version, Link] = {}
-    for link in catalog.all_links(project):
-        try:
-            name, version = parse_sdist_filename(link.filename)
-        except (InvalidSdistFilename, InvalidVersion):
-            continue
-        if name == project and PLAIN_NAME.fullmatch(link.filename) and (is_exact or not link.yanked):
-            sdists.setdefault(version, link)
-    chosen = max(requirement.specifier.filter(sdists), default=None)
-    if chosen is None:
-        others = f" There is one for {', '.join(map(str, sorted(sdists)[-5:]))}." if sdists else ""
-        raise Unavailable(f"No index has an sdist of {requirement}.{others}", WHAT_IT_TAKES)
-    return sdists[chosen]
+    for links in catalog.indexes.groups(project, None):
+        for link in (*catalog.indexes.found(), *links):
+            try:
+                name, version = parse_sdist_filename(link.filename)
+            except (InvalidSdistFilename, InvalidVersion):
+                continue
+            if name == project and PLAIN_NAME.fullmatch(link.filename) and (is_exact or not link.yanked):
+                sdists.setdefault(version, link)
+        if chosen := max(requirement.specifier.filter(sdists), default=None):
+            return sdists[chosen]
+    others = f" There is one for {', '.join(map(str, sorted(sdists)[-5:]))}." if sdists else ""
+    raise Unavailable(f"No index has an sdist of {requirement}.{others}", WHAT_IT_TAKES)
 
 
 def _check_digest(source: Source, sdist: Path) -> None:

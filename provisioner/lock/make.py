@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from provisioner.archive.zip import Archive, check_every_member, use_archive
-from provisioner.errors import IntegrityError, ProvisionError, UsageError
+from provisioner.errors import IntegrityError, NetworkError, ProvisionError, UsageError
 from provisioner.lock.file import Lock
 from provisioner.lock.lookup import project_lock
 from provisioner.model.plan import Artifact, Plan
@@ -50,8 +50,13 @@ def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
             )
             pins = {file.filename: file for plan in requests for file in plan.artifacts}
             for plan in incomplete:
-                whole = Resolver(Query(first), catalog).with_extras(plan)
-                requests[_pinned(archives, whole, pins)] = requests.pop(plan)
+                try:
+                    whole = _pinned(archives, Resolver(Query(first), catalog).with_extras(plan), pins)
+                except NetworkError as error:
+                    reporter.warn(f"{plan} stays locked without the rest of CUDA_HOME. {error.cause}")
+                    archives.workers.resume()
+                    break
+                requests[whole] = requests.pop(plan)
             for query in map(Query, pending):
                 resolver = Resolver(query, catalog)
                 plan = resolver.with_extras(resolver.resolve().plan)

@@ -174,7 +174,9 @@ class PinResolver:
             release_numbers(specifier.version) for specifier in pin.specifier if specifier.operator == ">="
         }
         if not offers or (floor and floor.isdisjoint(offer.version.release for offer in offers)):
-            offers += self._matching(self._catalog.indexed(pin.project, self._platform), pin)
+            offers += self._matching(
+                self._catalog.indexed(pin.project, self._platform, str(pin.specifier)), pin
+            )
         if not offers or not pin.specifier:
             return None
         standing = [offer for offer in offers if not offer.link.yanked] or offers

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from provisioner.errors import UsageError
 from provisioner.model.flavour import CPU, Flavour
 from provisioner.model.plan import Plan, short_hash
 from provisioner.model.versions import newest_first
@@ -24,15 +23,12 @@ class Choice:
     # Where the answer came from, in words that follow "from".
     source: str
     reasons: tuple[str, ...] = ()
+    # False for an earlier answer that the sources could not confirm.
+    is_confirmed: bool = True
 
 
 class Query:
     def __init__(self, settings: Settings) -> None:
-        if settings.foreign_backend:
-            raise UsageError(
-                f"uv's torch backend is {settings.foreign_backend}, and we have cpu and CUDA builds only.",
-                "Name one of those with --flavour.",
-            )
         self.settings = settings
         self.specifier = settings.torch
         self.platform = settings.platform or host_platform()

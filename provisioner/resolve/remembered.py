@@ -14,6 +14,8 @@ def from_cache(query: Query, cache: Cache) -> Choice | None:
     if settings.upgrade and not settings.offline:
         return None
     remembered = cache.recall(query.key)
+    if not remembered and (settings.offline or settings.is_given):  # No index has a say in this torch.
+        remembered = from_release_0_1(query, cache)
     if not settings.offline:
         return Choice(remembered, REMEMBERED) if remembered else None
     cached = [plan for plan in cache.plans() if plan.is_cuda or not query.auto.cuda_required]
@@ -33,5 +35,5 @@ def from_cache(query: Query, cache: Cache) -> Choice | None:
 
 def from_release_0_1(query: Query, cache: Cache) -> Plan | None:
     """That release left pip's and uv's sources out of the key, so its answer holds only if they still offer it."""
-    is_moved = query.own_key != query.key and not query.settings.upgrade and not query.settings.is_given
+    is_moved = query.own_key != query.key and (query.settings.offline or not query.settings.upgrade)
     return cache.recall(query.own_key, only_release_0_1=True) if is_moved else None

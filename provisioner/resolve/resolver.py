@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import chain
 
 from packaging.requirements import Requirement
 
-from provisioner.errors import ProvisionError, UsageError
+from provisioner.errors import NetworkError, ProvisionError, UsageError
 from provisioner.model.flavour import CPU, Flavour
-from provisioner.model.plan import Artifact, Plan
+from provisioner.model.plan import Plan
 from provisioner.model.platform import X86_64
 from provisioner.resolve import releases
 from provisioner.resolve.choose import Chooser, Pick
@@ -31,11 +32,15 @@ class Resolver:
         self._may_guess = values.exact_version(query.specifier) is None
 
     def resolve(self, earlier: Plan | None = None) -> Choice:
-        """An `earlier` answer stands if its file is still on offer."""
-        if earlier and self._offers(earlier.torch):
-            return Choice(earlier, REMEMBERED)
+        if earlier and (choice := self._if_standing(earlier)):
+            return choice
         query = self._query
         settings = query.settings
+        if settings.foreign_backend:
+            self._catalog.reporter.warn(
+                f"uv's torch backend is {settings.foreign_backend}, and we have cpu and CUDA builds only, so the "
+                "flavour is auto. Name one with --flavour."
+            )
         pick = self._given() if settings.is_given else self._chooser.choose()
         if pick is None:
             raise impossible(query, self._chooser, self.listing(), self._catalog.site.failure)
@@ -51,11 +56,21 @@ class Resolver:
         basis = [] if settings.flavour or settings.is_given else [f"auto: {query.auto.basis}"]
         return Choice(plan, pick.offer.source, (*basis, *self._chooser.reasons))
 
-    def _offers(self, torch: Artifact) -> bool:
-        return torch.origin != "index" or any(
-            offer.artifact.filename == torch.filename and offer.artifact.sha256 in (None, torch.sha256)
-            for offer in self._chooser.index_wheels()
-        )
+    def _if_standing(self, earlier: Plan) -> Choice | None:
+        """An earlier answer falls only where every index answers, and none has its file."""
+        catalog, torch = self._catalog, earlier.torch
+        try:
+            if torch.origin != "index" or any(
+                link.filename == torch.filename and link.sha256 in (None, torch.sha256)
+                for link in chain(catalog.indexes.found(), catalog.index_links("torch", earlier.platform))
+            ):
+                return Choice(earlier, REMEMBERED)
+        except NetworkError as error:
+            catalog.reporter.warn(f"taking the build that the cache remembers, unconfirmed. {error.cause}")
+        else:
+            if not catalog.indexes.failed:
+                return None
+        return Choice(earlier, REMEMBERED, is_confirmed=False)
 
     def with_extras(self, plan: Plan) -> Plan:
         if plan.extras is not None or not plan.compiler:

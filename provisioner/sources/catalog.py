@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from urllib.parse import quote
 
 from packaging.specifiers import SpecifierSet
@@ -39,7 +40,7 @@ class Catalog:
         self, settings: Settings, http: Http, reader: BuildReader, workers: Workers, reporter: Reporter
     ) -> None:
         self._settings, self._http = settings, http
-        self.reader, self.workers = reader, workers
+        self.reader, self.workers, self.reporter = reader, workers, reporter
         essential = settings.source in ("pytorch", "zip")
         self.site = PytorchSite(settings.pytorch_url, http, reporter, essential=essential)
         self.indexes = Indexes(settings, http, self.site, reporter)
@@ -76,25 +77,21 @@ class Catalog:
         """The project's wheels in find-links."""
         return wheel_offers(self.indexes.found(), project, "index", "find-links")
 
-    def indexed(self, project: str, platform: Platform, specifier: str | None = None) -> list[Offer]:
-        """With a `specifier`, only those of the indexes that the installer would take it from."""
-        groups = [
-            wheel_offers(links, project, "index", "the package index")
-            for links in self.indexes.groups(project, platform)
-        ]
-        for offers in groups if specifier is not None and len(groups) > 1 else ():
+    def indexed(self, project: str, platform: Platform, specifier: str) -> list[Offer]:
+        """Those of the indexes that the installer would take it from or, where none will do, of them all."""
+        passed: list[Offer] = []
+        for links in self.indexes.groups(project, platform):
+            offers = wheel_offers(links, project, "index", "the package index")
             if any(
-                offer.runs_on(platform) and values.allows(specifier or "", offer.artifact.version)
+                offer.runs_on(platform) and values.allows(specifier, offer.artifact.version)
                 for offer in offers
             ):
                 return offers
-        return [offer for offers in groups for offer in offers]
+            passed += offers
+        return passed
 
-    def index_links(self, project: str, platform: Platform | None = None) -> list[Link]:
-        return [link for links in self.indexes.groups(project, platform) for link in links]
-
-    def all_links(self, project: str) -> list[Link]:
-        return [*self.indexes.found(), *self.index_links(project)]
+    def index_links(self, project: str, platform: Platform) -> Iterator[Link]:
+        return chain.from_iterable(self.indexes.groups(project, platform))
 
     def zip(self, version: str, flavour: Flavour, platform: Platform) -> Offer | None:
         filename = zip_name(version, flavour, platform)

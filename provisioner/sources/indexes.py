@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import chain
+
 from packaging.markers import InvalidMarker, Marker, UndefinedComparison, UndefinedEnvironmentName
 
 from provisioner.errors import NetworkError, UsageError
@@ -24,7 +27,7 @@ class Indexes:
         self._links = Memo(self._read)
         # An answer given without one of these may be a public torch in place of a private one.
         self.failed: dict[Index, NetworkError] = {}
-        self.may_go_on = True
+        self.may_go_on, self.patient = True, True
         # Why an index gave nothing, in case that is why nothing is found.
         self.remarks: dict[Index, str] = {}
 
@@ -40,8 +43,8 @@ class Indexes:
             for link in self._links((place, ""))
         ]
 
-    def groups(self, project: str, platform: Platform | None) -> list[list[Link]]:
-        """The project's files. A later group counts only where no earlier one has a version that will do."""
+    def groups(self, project: str, platform: Platform | None) -> Iterator[list[Link]]:
+        """The project's files, in one group or more. Take the next only if none of these will do."""
         pinned = self._pinned(project, platform)
         indexes = self._in_reach(pinned or self._general())
         strategy = BEST_MATCH if pinned else self._setup.strategy
@@ -53,12 +56,15 @@ class Indexes:
                     break
         if indexes and all(index in self.failed for index in indexes):
             raise self.failed[indexes[0]]
-        if not (groups or pinned) and self.follow_installer:
-            others = self._in_reach(self._setup.last_resorts)
-            groups, indexes = [self._links((index, project)) for index in others], indexes + others
         for index in filter(self.failed.__contains__, indexes):
             self._warn_of(index)
-        return [[link for links in groups for link in links]] if strategy == BEST_MATCH else groups
+        yield from groups if groups and strategy != BEST_MATCH else [list(chain.from_iterable(groups))]
+        others = self._in_reach(self._setup.last_resorts) if self.follow_installer and not pinned else []
+        for index in (index for index in others if index not in indexes):
+            links = self._links((index, project))
+            if index in self.failed:
+                self._warn_of(index)
+            yield links
 
     def _general(self) -> list[Index]:
         setup = self._setup
@@ -82,7 +88,13 @@ class Indexes:
             return []
         url = join(index.url, f"{project}/") if project else index.url
         try:
-            links = read_links(self._http, url, flat=index.is_flat, absent=(404, *index.ignored_statuses))
+            links = read_links(
+                self._http,
+                url,
+                flat=index.is_flat,
+                absent=(404, *index.ignored_statuses),
+                patient=self.patient,
+            )
         except NetworkError as error:
             if isinstance(error, Refused) and self._means_absent(index, project, error.status):
                 self.remarks[index] = error.cause

@@ -108,20 +108,41 @@ def test_nvidias_libraries_come_from_the_prefix(profile, way, no_system_nvcc):
         assert "libcublas" in dynamic_section(f"build/{name}")
 
 
-@pytest.mark.parametrize(
-    ("languages", "later", "variables", "codes"),
-    [
-        ("CXX", "", {"CUDAARCHS": "86-real"}, ["sm_86"]),
-        ("CXX CUDA", "", {"TORCH_CUDA_ARCH_LIST": "8.6+PTX"}, ["sm_86", "compute_86"]),
-        ("CXX", "set_property(TARGET kernel PROPERTY CUDA_ARCHITECTURES 89-real)", {}, ["sm_89"]),
-    ],
-    ids=("CUDAARCHS", "enabled-first", "the-targets-own"),
-)
-def test_each_architecture_is_compiled_once(languages, later, variables, codes):
+KERNEL = "add_library(kernel ${CMAKE_SOURCE_DIR}/kernel.cu)\n"
+OWN = f"{KERNEL}set_property(TARGET kernel PROPERTY CUDA_ARCHITECTURES 89-real)\n"
+OTHER = "add_library(other kernel.cu)\n"
+LISTED = {"TORCH_CUDA_ARCH_LIST": "8.6"}
+# What comes before and after find_package, the variables, and the code of each target in turn.
+ARCHITECTURES = {
+    "CUDAARCHS": ("", KERNEL, {"CUDAARCHS": "86-real"}, ["sm_86"]),
+    "enabled-first": (
+        "enable_language(CUDA)",
+        KERNEL,
+        {"TORCH_CUDA_ARCH_LIST": "8.6+PTX"},
+        ["sm_86", "compute_86"],
+    ),
+    "the-targets-own": ("", OWN, {}, ["sm_89"]),
+    "own-beside-another": ("", OWN + OTHER, LISTED, ["sm_89", "sm_86"]),
+    "own-in-a-folder": ("", f"{OTHER}add_subdirectory(inner)", LISTED, ["sm_86", "sm_89"]),
+    "the-projects-own": ("set(CMAKE_CUDA_ARCHITECTURES 90a-real)", KERNEL, LISTED, ["sm_90a"]),
+    "flags-overwritten": ("", f"set(CMAKE_CUDA_FLAGS -O3)\n{KERNEL}", LISTED, ["sm_86"]),
+    "taken-out-on-purpose": (
+        "",
+        f'string(REGEX REPLACE "-gencode arch=[^ ]+" "" CMAKE_CUDA_FLAGS "${{CMAKE_CUDA_FLAGS}}")\n{KERNEL}'
+        "set_source_files_properties(kernel.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_80,code=sm_80)",
+        LISTED,
+        ["sm_80"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "after", "variables", "codes"), ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_each_architecture_is_compiled_once(before, after, variables, codes):
     Path("kernel.cu").touch()
+    Path("inner").mkdir()
+    Path("inner/CMakeLists.txt").write_text(OWN)
     Path("CMakeLists.txt").write_text(
-        f"cmake_minimum_required(VERSION 3.18)\nproject(kernel {languages})\nfind_package(Torch REQUIRED)\n"
-        f"add_library(kernel kernel.cu)\n{later}"
+        f"cmake_minimum_required(VERSION 3.18)\nproject(kernel CXX)\n{before}\nfind_package(Torch REQUIRED)\n{after}"
     )
     configure = ("cmake", "-B", "build", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
     provision("exec", *selecting(CUDA_BUILD), "--nvcc", "--", *configure, env=variables)
