@@ -135,6 +135,27 @@ def test_a_plugin_finds_its_needs_in_the_program_that_can_serve_it(main, cache):
     assert run_bare("out/bin/opener", "plugin.so") == "42\n"
 
 
+def test_a_plugin_keeps_the_name_that_it_is_opened_by(main, cache):
+    needs = ("libtorch_cpu.so",)
+    odd = write("ops.plugin", library("ops.plugin", needs, source=ANSWER, search=None))
+    write("libops.so.1", library("libops.so.1", needs, source=ANSWER, search=None))
+    Path("libops.so").symlink_to("libops.so.1")
+    user = write("user.so", library("user.so", ("libops.so.1",), search=None))
+    cli(
+        "bundle",
+        opener(prefix_of() / "lib", "libtorch.so"),
+        odd,
+        "libops.so.1",
+        "libops.so",
+        user,
+        "-o",
+        "out",
+    )
+    shutil.rmtree(cache)
+    assert {run_bare("out/bin/opener", name) for name in ("ops.plugin", "libops.so")} == {"42\n"}
+    assert Path("out/lib/libops.so").samefile("out/lib/libops.so.1")
+
+
 def test_a_bundle_of_a_cut_serves_what_asks_for_libtorch_later(main, cache):
     cli("bundle", opener(prefix_of("--flavour", "cpu") / "lib", "libtorch_cpu.so"), "-o", "out")
     shutil.rmtree(cache)

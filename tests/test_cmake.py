@@ -129,6 +129,39 @@ install(TARGETS main by_target by_name other)""",
     assert rpath("build/other") == []
 
 
+IMPORTED = """foreach(name torch_cpu c10)
+  add_library(my::${name} SHARED IMPORTED)
+  set_target_properties(my::${name} PROPERTIES
+    IMPORTED_CONFIGURATIONS Release IMPORTED_LOCATION_RELEASE ${lib}/lib${name}.so)
+endforeach()
+"""
+
+
+def test_every_way_that_plain_cmake_gives_an_rpath_keeps_it():
+    ways = {
+        "by_configuration": ("", "debug ${lib}/libtorch_cpu.so optimized ${lib}/libtorch_cpu.so"),
+        "imported": (IMPORTED, "my::torch_cpu my::c10"),
+        "flags": ("link_directories(${lib})", '"-ltorch_cpu -lc10"'),
+        "never": ("", "$<$<BOOL:OFF>:${lib}/libtorch_cpu.so>"),
+    }
+    for name, (before, linked) in ways.items():
+        Path(name).mkdir()
+        source = (
+            "int main() {}"
+            if name == "never"
+            else 'extern "C" int torch_answer(); int main() { return torch_answer() != 42; }'
+        )
+        Path(name, "main.cpp").write_text(source)
+        Path(name, "CMakeLists.txt").write_text(
+            f"find_package(Torch REQUIRED)\nset(lib ${{TORCH_INSTALL_PREFIX}}/lib)\n{before}\n"
+            f"add_executable({name} main.cpp)\ntarget_link_libraries({name} {linked})"
+        )
+    body = "".join(f"add_subdirectory({name})\n" for name in ways)
+    build(f"# Each calls find_package.\n{body}", f"-DCMAKE_PREFIX_PATH={prefix_of()}")
+    assert [run_bare(f"build/{name}/{name}") for name in ways] == [""] * len(ways)
+    assert "libtorch" not in dynamic_section("build/never/never").replace(str(prefix_of()), "")
+
+
 def test_a_static_library_before_torch_supplies_its_own_symbols():
     Path("own.cpp").write_text('extern "C" int torch_answer() { return 7; }')
     body = "add_library(own STATIC own.cpp)\n" + LINKING_TORCH.replace("(main $", "(main own $")
@@ -180,7 +213,12 @@ def test_a_folder_beside_the_one_that_found_torch_gets_no_stub_on_its_rpath():
         ("", {}, "sm_75"),
         ("", {"TORCH_CUDA_ARCH_LIST": "Ampere 9.0a"}, "sm_80 sm_86 sm_90a compute_86"),
         ("set(CMAKE_CUDA_ARCHITECTURES 70-real 80-virtual)", {}, "sm_70 compute_80"),
-        ("set(CMAKE_CUDA_ARCHITECTURES 70)", {"TORCH_CUDA_ARCH_LIST": "8.6"}, "sm_86"),
+        (
+            "set(CMAKE_CUDA_ARCHITECTURES 70)\nset(_torch_is_in_prefix TRUE)",
+            {"TORCH_CUDA_ARCH_LIST": "8.6"},
+            "sm_86",
+        ),
+        ("set(CMAKE_CUDA_ARCHITECTURES 70-real)", {"TORCH_CUDA_ARCH_LIST": "8.6"}, "sm_70"),
         ("", {"TORCH_CUDA_ARCH_LIST": "8.6", "CUDAARCHS": "89-real"}, "sm_89"),
         ("set(TORCH_CUDA_ARCH_LIST 7.0)", {"TORCH_CUDA_ARCH_LIST": "8.6"}, "sm_70"),
         ("set(TORCH_CUDA_ARCH_LIST 7.0)", {"PROVISION_ARCH": "12.0+PTX"}, "sm_120 compute_120"),
@@ -287,4 +325,4 @@ def test_the_revision_rises_with_the_package():
         *sorted(REPOSITORY.glob("provisioner/emit/cmake_parts/*.in")),
     )
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    assert (in_prefix.REVISION, digest) == (2, "063cfef0b686")
+    assert (in_prefix.REVISION, digest) == (3, "462039cc5090")

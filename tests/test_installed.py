@@ -12,6 +12,7 @@ import pytest
 from support.archives import libtorch_zip, nvidia_wheels, torch_wheel
 from support.builds import assert_runs, build_main
 from support.commands import cli, error_of, json_of, prefix_of, provision, run, run_bare
+from support.elves import write
 from support.extensions import make_project, setup_py
 
 
@@ -60,6 +61,37 @@ def test_it_is_named_by_its_contents(site):
     library.unlink()
     library.write_bytes(data + b"\0")
     assert prefix_of() != first and (first / "lib/libtorch_cpu.so").read_bytes() == data
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_patched_header_is_noticed_and_reaches_no_other_environment(site, in_place):
+    first, name = prefix_of(), "include/torch/csrc/api/include/torch/torch.h"
+    if not in_place:
+        (site / "torch" / name).unlink()
+    (site / "torch" / name).write_text("patched")
+    assert (prefix_of() / name).read_text() == "patched" != (first / name).read_text()
+
+
+def test_the_flag_beats_the_torch_that_an_earlier_environment_exported(site):
+    shutil.copytree("venv", "second", symlinks=True)
+    (next(Path("second").glob("lib/*/site-packages")) / "torch/include/second.h").touch()
+    command = 'VIRTUAL_ENV="$PWD/second" provision libtorch installed'
+    assert Path(provision("exec", "sh", "-c", command).stdout.strip(), "include/second.h").exists()
+
+
+def test_strangers_metadata_and_what_pip_left_behind_do_not_matter(site):
+    for folder in ("~orch-2.6.2", "torch-2.6.2", "torch-9"):
+        text = "Name: torch\nVersion: 2.6.2\nRequires-Dist: nvidia-cublas-cu12==1\n"
+        write(site / f"{folder}.dist-info/METADATA", text.encode())
+    write(site / "old-1.dist-info/METADATA", b"Name: old\nAuthor: \xe9\n")
+    assert (site / "nvidia/cublas/lib/libcublas.so.12").samefile(prefix_of() / "lib/libcublas.so.12")
+
+
+def test_no_header_is_lost_to_a_link_or_a_folder_named_lib(site):
+    write(site / "torch/include/zoo/lib/inner.h", b"")
+    (site / "torch/include/alias").symlink_to("zoo")
+    (site / "torch/include/zoo/loop").symlink_to("..")
+    assert all((prefix_of() / f"include/{name}/lib/inner.h").exists() for name in ("zoo", "alias"))
 
 
 def test_with_none_activated_it_is_that_of_the_python_on_the_path(site):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from provisioner.archive.pt2 import ModelPackage
+from provisioner.errors import ProvisionError
 from provisioner.resolve import host
 from support.archives import nvidia_wheels, torch_wheel, zipped
 from support.builds import build_main
@@ -86,3 +88,15 @@ def test_what_is_no_compiled_model_is_refused(main):
     assert "is damaged" in error_of("doctor", main, write("b.pt2", model().read_bytes()[:-40]))
     assert "is damaged" in error_of("doctor", main, write("c.pt2", zipped({"../m.so": "text"})))
     assert "no libtorch to judge" in error_of("doctor", model(), "--flavour", "cu128")
+
+
+def test_no_damage_to_a_packages_directory_is_taken_for_a_bug(tmp_path):
+    data = model().read_bytes()
+    refused = 0
+    for place in range(data.index(b"PK\1\2"), len(data)):
+        for byte in (12, 14, 255):  # The first two name other ways to compress.
+            try:
+                ModelPackage(write("damaged.pt2", data[:place] + bytes([byte]) + data[place + 1 :]), tmp_path)
+            except ProvisionError as error:
+                refused += "damaged.pt2" in error.cause
+    assert refused > 50

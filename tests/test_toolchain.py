@@ -218,6 +218,18 @@ def test_exec_takes_gcc_unasked_only_where_the_hosts_cannot_serve(gcc, options, 
     assert ("our g++" in result.stderr, result.stderr.count("Using our gcc, because")) == (is_ours, is_ours)
 
 
+def test_a_host_compiler_that_was_mended_is_taken_again(gcc):
+    script("c++", f'[ -e {Path.cwd()}/mended ] && exec {shutil.which("g++")} "$@"')
+    assert "Using our gcc" in provision("exec", "--nvcc", "true").stderr
+    Path("mended").touch()
+    assert "Using our gcc" not in provision("exec", "--nvcc", "true").stderr
+
+
+def test_exec_passes_the_files_arch_on_to_cmake():
+    Path("provision.toml").write_text('arch = "8.6"')
+    assert provision("exec", "printenv", "PROVISION_ARCH").stdout == "8.6\n"
+
+
 def test_the_hook_takes_gcc_where_the_hosts_is_too_old_for_torch(gcc):
     script("c++", f'exec {shutil.which("g++")} -U__GNUC__ -D__GNUC__=8 "$@"')
     make_project(

@@ -17,7 +17,7 @@ class Folder(NamedTuple):
     # By the name that each would have in a wheel or zip.
     files: dict[str, Path]
     sha256: str
-    # Whether nobody writes over its files, which a hard link would carry into the prefix.
+    # Whether nobody writes over its libraries, which a hard link would carry into the prefix.
     may_link: bool = True
 
 
@@ -31,9 +31,8 @@ def link_files(
     taken = list(filter(wanted, places))
     make_folders(folder, taken)
     for path in taken:
-        (link_or_copy if source.may_link else shutil.copy)(
-            source.files[places[path]].resolve(), folder / path
-        )
+        take = link_or_copy if source.may_link and path.startswith("lib/") else shutil.copy
+        take(source.files[places[path]].resolve(), folder / path)
         contents.files[path] = measure(folder / path)
     return contents
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import lzma
 import re
 import shutil
 import zipfile
@@ -18,6 +20,16 @@ from provisioner.errors import IntegrityError, ProvisionError, UsageError
 from provisioner.report import human_size
 
 _INTERFACE = "include/torch/csrc/inductor/aoti_runtime/interface.h"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    OSError,
+    IntegrityError,
+)
 _EXPORT_AGAIN = "Export it again with the torch of the prefix, or provision the torch that exported it."
 
 # By default AOTInductor builds the weights as assembly, with no word on the stack.
@@ -40,7 +52,9 @@ class ModelPackage:
                 for member in archive.infolist():
                     if member.filename.endswith(".so"):
                         self.libraries.append(self._unpack(archive, member, scratch))
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, IntegrityError) as error:
+        except _DAMAGE as error:
+            if getattr(error, "errno", None) not in (None, errno.EINVAL):  # The disk's fault, not the file's.
+                raise
             reason = getattr(error, "cause", error)
             raise IntegrityError(f"{path} is damaged: {reason}", "Export or copy it again.") from None
         if not self.libraries:

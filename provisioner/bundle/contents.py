@@ -109,15 +109,16 @@ def _add_host(host: Host, exclude: Sequence[str], include: Sequence[str], conten
         if node in host.models:
             _add(contents.models, f"models/{node.name}", host.models[node])
         elif node in kept and node in carried:
-            _add_own(node, contents)
+            _add_own(node, host, contents)
             contents.included.add(node.name)
         elif node in kept:
-            _place(node, contents)
+            _place(node, host, contents)
         elif node.path and node.path.resolve().parent == contents.prefix / "lib":
             contents.excluded[node.name] = _purpose(node)
     # One file may be asked for by several names.
-    for name in (name for node in kept if node.elf for name in node.elf.needed):
-        if (need := process.loaded_as(name)) and "/" not in name:
+    asked = {name: process.loaded_as(name) for node in kept if node.elf for name in node.elf.needed}
+    for name, need in (asked | {path.name: node for path, node in host.plugins.items()}).items():
+        if need and "/" not in name:
             for files in (contents.vendor, contents.own):
                 if source := files.get(f"lib/{need.name}"):
                     files.setdefault(f"lib/{name}", source)
@@ -199,7 +200,7 @@ def _prefix_of(processes: list[Process]) -> tuple[Path, Facts]:
     return folders.pop().parent, facts
 
 
-def _place(node: Node, contents: BundleContents) -> None:
+def _place(node: Node, host: Host, contents: BundleContents) -> None:
     if libraries.is_driver(node.name):
         contents.driver.add(node.name)
     elif node.path and node.parent and libraries.is_glibc(node.name):
@@ -214,16 +215,16 @@ def _place(node: Node, contents: BundleContents) -> None:
     elif node.parent and (libraries.comes_with_torch(node.name) or is_stub(dynamic_strings(node.path))):
         raise _not_from_prefix(node)
     else:
-        _add_own(node, contents)
+        _add_own(node, host, contents)
 
 
-def _add_own(node: Node, contents: BundleContents) -> None:
+def _add_own(node: Node, host: Host, contents: BundleContents) -> None:
     assert node.elf and node.path
     if "/" in node.name:
         raise ProvisionError(
             f"{node.name} is linked by its path, which a bundle cannot keep.", "Give it a SONAME."
         )
-    is_named = node.parent is None or node.route.rule is Rule.PATH
+    is_named = node not in host.plugins.values() and (node.parent is None or node.route.rule is Rule.PATH)
     is_program = is_named and (node.elf.interpreter or not libraries.is_shared(node.name))
     _add(contents.own, f"{'bin' if is_program else 'lib'}/{node.name}", node.path)
 

@@ -32,8 +32,7 @@ def write_bundle(contents: BundleContents, folder: Path) -> None:
             (scratch / "new" / part).mkdir(parents=True)
         with in_use(contents.prefix):
             _copy_vendors(contents, contents.prefix, scratch / "new")
-        for place, source in contents.own.items():
-            _copy_own(patchelf, source, scratch / "new" / place)
+        _copy_all_own(patchelf, contents.own, scratch / "new")
         for place, source in contents.models.items():
             (scratch / "new" / place).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, scratch / "new" / place)
@@ -58,6 +57,8 @@ def _find_patchelf() -> str:
 def _require_ours(folder: Path) -> None:
     if not folder.exists():
         return
+    if os.path.ismount(folder):
+        raise ProvisionError(f"{folder} is a mount point, so it cannot be replaced.", "Name a folder in it.")
     try:
         ours = {RECEIPT, *json.loads((folder / RECEIPT).read_bytes())["files"]}
     except (OSError, ValueError, KeyError, TypeError):
@@ -91,6 +92,17 @@ def _copy_vendors(contents: BundleContents, prefix: Path, root: Path) -> None:
         raise ProvisionError(
             f"{prefix / min(unchecked)} is not as upstream made it.", "Run `provision cache verify --repair`."
         )
+
+
+def _copy_all_own(patchelf: str, own: dict[str, Path], root: Path) -> None:
+    """A library's second name is a link, or the loader would take it for another library, with its own state."""
+    first_places: dict[Path, str] = {}
+    for place, source in own.items():
+        first = first_places.setdefault(source.resolve(), place) if place.startswith("lib/") else place
+        if first == place:
+            _copy_own(patchelf, source, root / place)
+        else:
+            (root / place).symlink_to(Path(first).name)
 
 
 def _copy_own(patchelf: str, source: Path, copy: Path) -> None:

@@ -128,6 +128,8 @@ def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, pri
     from provisioner.emit.hooks import hook_tree
 
     passed_on = as_variables(settings)
+    if settings.arch:  # CMake does not read our settings file.
+        passed_on[OPTIONS["arch"].variable] = settings.arch
     torch = settings.unpacked
     if torch:  # So that a build in another environment takes the same one.
         passed_on |= {

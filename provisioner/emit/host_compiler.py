@@ -23,7 +23,7 @@ def is_users_choice() -> bool:
 
 
 def why_unfit(flags: BuildFlags, nvcc: Path | None) -> str | None:
-    """In words that follow "because". The trial takes a second, so the cache keeps its result."""
+    """In words that follow "because". nvcc's trial takes a second, so the cache keeps its result."""
     compiler = shutil.which("c++")
     if compiler is None:
         return "this host has no C++ compiler"
@@ -32,9 +32,11 @@ def why_unfit(flags: BuildFlags, nvcc: Path | None) -> str | None:
     ]
     key = short_hash([programs, flags.cxx_standard, os.confstr("CS_GNU_LIBC_VERSION")])
     verdict = flags.prefix.parents[1] / "hooks" / f"host-{key}.txt"
+    if reason := _too_old(compiler, flags.cxx_standard):  # Quick, and a package of headers may mend it.
+        return reason
     with suppress(OSError):
         return verdict.read_text(encoding="utf-8") or None
-    reason = _too_old(compiler, flags.cxx_standard) or (nvcc and _refused_by(nvcc, compiler)) or None
+    reason = _refused_by(nvcc, compiler) if nvcc else None
     with suppress(OSError):
         verdict.parent.mkdir(exist_ok=True)
         replace_text(verdict, reason or "")

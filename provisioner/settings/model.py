@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ SOURCE_KINDS = ("auto", "index", "pytorch", "zip")
 RUNTIMES = ("torch", "cache")
 
 
-class Layer(Enum):
+class Layer(IntEnum):
     DEFAULT = auto()
     FILE = auto()
     ENVIRONMENT = auto()
@@ -186,6 +186,8 @@ def load_settings(given: Mapping[str, object] | None = None, start: Path | None 
             chosen[name], origins[name] = value, origin
     if chosen.get("torch") == values.INSTALLED:
         chosen.update(torch="", installed=True)
+        if "archive" in chosen and origins["archive"].layer < origins["torch"].layer:
+            del chosen["archive"], origins["archive"]  # Such as the torch of an earlier `emit env`.
     # Only a default: an archive, the installed torch and a lock have a flavour of their own.
     elif not (chosen.keys() & {"flavour", "archive"} or (project / LOCK_NAME).exists()) and (
         backend := torch_backend(here)

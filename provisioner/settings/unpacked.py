@@ -27,7 +27,7 @@ class UnpackedTorch(NamedTuple):
 
     @property
     def is_from_wheel(self) -> bool:
-        """An installer replaces files. Whoever builds or patches their own may write over them."""
+        """An installer replaces libraries. Whoever builds their own may write over them."""
         records = self.path.parent.glob("torch-*.dist-info/RECORD") if self.is_package else ()
         return any("torch/version.py," in _text(record) for record in records)
 
@@ -39,12 +39,15 @@ class UnpackedTorch(NamedTuple):
             if self.is_package
             else []
         )
-        headers = self.path.glob("include/*" if self.is_from_wheel else "include/**/*")
-        paths = sorted([*self.path.glob("lib/*"), *headers, *self.path.glob("*version*"), *beside])
+        # People patch torch's headers. As text, since there are ten thousand.
+        headers = (
+            f"{folder}/{name}" for folder, _, names in os.walk(self.path / "include") for name in names
+        )
+        others = map(str, (*self.path.glob("lib/*"), *self.path.glob("*version*"), *beside))
         return [
-            (str(path), (status := path.stat()).st_size, status.st_mtime_ns)
-            for path in paths
-            if path.exists()
+            (path, (status := os.stat(path)).st_size, status.st_mtime_ns)
+            for path in sorted((*headers, *others))
+            if os.path.exists(path)
         ]
 
 

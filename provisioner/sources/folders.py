@@ -8,11 +8,9 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from provisioner import libraries
@@ -45,21 +43,23 @@ class Folders:
         if local is None or local.folder.sha256 != artifact.sha256:
             raise Unavailable(
                 f"{artifact.name} {artifact.version} came from a folder that is gone or has changed.",
-                "Name it with --archive or activate its environment, or add --upgrade to take it as it is now.",
+                "Name it with --archive or activate its environment. `provision libtorch --upgrade` takes it as it is.",
             )
         return local.folder
 
     def _find(self, project: str) -> Local | None:
         if self._torch and project in ("torch", "libtorch"):
             return self._libtorch(self._torch)
-        distribution = self._distributions.get(project)
+        distribution = self._distribution(project)
         return _nvidia_wheel(project, distribution) if distribution else None
 
-    @cached_property
-    def _distributions(self) -> dict[str, importlib.metadata.Distribution]:
+    def _distribution(
+        self, project: str, version: str | None = None
+    ) -> importlib.metadata.Distribution | None:
+        """By name, since an environment also holds strangers' metadata, and what a killed pip left."""
         sites = [str(self._torch.path.parent)] if self._torch and self._torch.is_package else []
-        found = importlib.metadata.distributions(path=sites)
-        return {canonicalize_name(each.metadata["Name"]): each for each in found if each.metadata["Name"]}
+        found = importlib.metadata.distributions(name=project, path=sites)
+        return max(found, key=lambda each: str(each.version).partition("+")[0] == version, default=None)
 
     def _libtorch(self, torch: UnpackedTorch) -> Local:
         top = "torch" if torch.is_package else "libtorch"
@@ -83,11 +83,11 @@ class Folders:
         files = {
             name: path
             for name, path in files.items()
-            if "/lib/" not in name or libraries.is_shared(path.name)
+            if not name.startswith(f"{top}/lib/") or libraries.is_shared(path.name)
         }
         with ThreadPoolExecutor(4) as pool:
             digest = _digest(dict(zip(files, pool.map(_sha256, files.values()), strict=True)))
-        metadata = self._distributions.get("torch")
+        metadata = self._distribution("torch", torch.identity.version)
         files |= {
             name: path
             for name, path in (_files_of(metadata) if metadata else {}).items()
@@ -135,12 +135,10 @@ def _files_of(distribution: importlib.metadata.Distribution) -> dict[str, Path]:
 
 def _walk(root: Path, inner: str) -> Iterator[tuple[str, Path]]:
     """Through links, by which conda's torch reaches its headers."""
-    seen = set()
     for folder, subfolders, names in os.walk(root / inner, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
+        if os.path.islink(folder) and any(map(Path(folder).samefile, Path(folder).parents)):  # A loop.
             subfolders.clear()
             continue
-        seen.add(real)
         subfolders[:] = [] if inner == "lib" else sorted(subfolders)
         yield from (
             (str(path.relative_to(root)), path)

@@ -125,6 +125,12 @@ ARCHITECTURES = {
     "own-beside-another": ("", OWN + OTHER, LISTED, ["sm_89", "sm_86"]),
     "own-in-a-folder": ("", f"{OTHER}add_subdirectory(inner)", LISTED, ["sm_86", "sm_89"]),
     "the-projects-own": ("set(CMAKE_CUDA_ARCHITECTURES 90a-real)", KERNEL, LISTED, ["sm_90a"]),
+    "found-in-a-function-first": (
+        "function(look)\nfind_package(Torch)\nendfunction()\nlook()",
+        KERNEL,
+        LISTED,
+        ["sm_86"],
+    ),
     "flags-overwritten": ("", f"set(CMAKE_CUDA_FLAGS -O3)\n{KERNEL}", LISTED, ["sm_86"]),
     "taken-out-on-purpose": (
         "",
@@ -147,3 +153,15 @@ def test_each_architecture_is_compiled_once(before, after, variables, codes):
     configure = ("cmake", "-B", "build", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
     provision("exec", *selecting(CUDA_BUILD), "--nvcc", "--", *configure, env=variables)
     assert re.findall(r",code=\[?(\w+)", Path("build/compile_commands.json").read_text()) == codes
+
+
+@pytest.mark.parametrize("options", [(), ("-DCMAKE_CUDA_STANDARD=17",)], ids=("unset", "17"))
+def test_a_kernel_gets_the_cxx_20_of_a_newer_torch(options):
+    Path("kernel.cu").write_text("static_assert(__cplusplus >= 202002L);")
+    Path("CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.18)\nproject(kernel CXX)\nfind_package(Torch REQUIRED)\n"
+        f"{KERNEL}target_link_libraries(kernel torch)"
+    )
+    build = (*selecting(("2.13.0", "cu130")), "--profile", "build", "--nvcc")
+    provision("exec", *build, "--", "cmake", "-B", "build", *options, env=LISTED)
+    assert "redefinition" not in run("cmake", "--build", "build").stderr
