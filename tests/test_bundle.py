@@ -156,6 +156,12 @@ def test_a_plugin_keeps_the_name_that_it_is_opened_by(main, cache):
     assert Path("out/lib/libops.so").samefile("out/lib/libops.so.1")
 
 
+def test_a_program_for_another_processor_is_refused_as_such(main):
+    data = main.read_bytes()
+    riscv = write("riscv", data[:18] + (243).to_bytes(2, "little") + data[20:])
+    assert "is for another processor" in error_of("bundle", riscv, "-o", "out", status=2)
+
+
 def test_a_bundle_of_a_cut_serves_what_asks_for_libtorch_later(main, cache):
     cli("bundle", opener(prefix_of("--flavour", "cpu") / "lib", "libtorch_cpu.so"), "-o", "out")
     shutil.rmtree(cache)

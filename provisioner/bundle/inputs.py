@@ -9,6 +9,7 @@ from provisioner.archive.pt2 import ModelPackage, is_package
 from provisioner.elf.loader import Node, Process
 from provisioner.elf.plugins import is_plugin, needs_of, open_plugin
 from provisioner.errors import UsageError
+from provisioner.resolve.host import host_platform
 
 
 @dataclass
@@ -35,7 +36,7 @@ def load_hosts(files: list[Path], scratch: Path) -> list[Host]:
         )
     plugins = [path for path in binaries if is_plugin(path)]
     programs = [path for path in binaries if path not in plugins]
-    hosts = [Host(Process(path)) for path in programs or plugins]
+    hosts = [_load(path) for path in programs or plugins]
     for plugin in plugins if programs else ():
         host = _best_host(hosts, [plugin])
         host.plugins[plugin] = open_plugin(host.process, plugin)
@@ -43,6 +44,17 @@ def load_hosts(files: list[Path], scratch: Path) -> list[Host]:
         host = _best_host(hosts, package.libraries)
         host.models |= dict.fromkeys(package.open_in(host.process), package.path)
     return hosts
+
+
+def _load(path: Path) -> Host:
+    process = Process(path)
+    is_foreign = process.root.elf and process.root.elf.machine != host_platform().processor.elf_name
+    if is_foreign and any(node.path is None for node in process.nodes):
+        raise UsageError(
+            f"{path} is for another processor, whose libraries this host lacks.",
+            "Make the bundle on such a machine, or in a container for it.",
+        )
+    return Host(process)
 
 
 def _best_host(hosts: list[Host], opened: list[Path]) -> Host:
