@@ -56,6 +56,12 @@ def test_we_define_what_upstream_defines():
     assert ("variable", "Caffe2_DIR") in theirs and "USE_DISTRIBUTED" in their_definitions
     assert our_definitions - {"_GLIBCXX_USE_CXX11_ABI=1"} == their_definitions
 
+    our_folders, their_folders = (
+        {Path(each).resolve() for each in Path(name, "includes.txt").read_text().split(";") if each}
+        for name in ("ours", "theirs")
+    )
+    assert their_folders - our_folders == set()
+
     def is_listed(name, table):
         return any(re.fullmatch(pattern, name) for pattern in table.values())
 
