@@ -48,18 +48,24 @@ def test_cmake_with_a_kernel(example, by_the_project):
     assert cuda_home not in dynamic_section(project / "build/scale")
 
 
-@needs("make", "pkg-config")
-@pytest.mark.parametrize("tool", ["make", "meson"])
-@both_builds
-def test_pkg_config(tool, build, example):
-    project = example("make")
-    script = (
-        "make" if tool == "make" else 'meson setup build --prefix "$PWD" --bindir . && meson install -C build'
-    )
+def check_fit_line(project, build, script):
     provision("exec", *selecting(build), "--", "sh", "-c", script, cwd=project)
     output = run_bare(project / "fit_line")
     assert output.startswith("y = 3.000 x -2.000\n")
     check_linkage(project / "fit_line", output, build)
+
+
+@needs("make", "pkg-config")
+@both_builds
+def test_make(build, example):
+    check_fit_line(example("make"), build, "make")
+
+
+@needs("pkg-config")
+@pytest.mark.parametrize("build", [CPU_BUILD, CUDA_BUILD], ids="-".join)
+def test_meson(build, example):
+    script = 'meson setup build --prefix "$PWD" --bindir . && meson install -C build'
+    check_fit_line(example("make"), build, script)
 
 
 @needs("cabal", "ghc")

@@ -34,9 +34,7 @@ def run_from_cache_and_bundle(program, arguments, build):
     return output
 
 
-@pytest.mark.parametrize(
-    "flavour", [pytest.param("cpu", marks=pytest.mark.ci), pytest.param("cu121", marks=x86_only)]
-)
+@pytest.mark.parametrize("flavour", ["cpu", pytest.param("cu121", marks=x86_only)])
 def test_cargo(flavour, example, python_with, tmp_path):
     program = build_cargo_example(example("cargo"), flavour)
     arguments, from_python = write_model(tmp_path, python_with)
