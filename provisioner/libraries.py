@@ -47,6 +47,9 @@ GROUPS = {
     "sparse": ("cusparse", "cusparselt"),
 }
 
+# Recent releases of torch read data from these, so a lean prefix may have to keep them.
+MAY_HOLD_DATA = ("nvshmem",)
+
 # Opener, the stems that it opens with dlopen, and what depends on them.
 OPENED: tuple[tuple[str, str, str], ...] = (
     ("cudnn", "cudnn_*", "convolutions, RNNs and attention through cuDNN"),

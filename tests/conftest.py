@@ -8,6 +8,7 @@ from support.builds import script
 from support.commands import isolate
 from support.extensions import cuda_13, requirements  # noqa: F401
 from support.server import Upstream
+from support.wheels import offline_pip  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -406,3 +406,14 @@ def test_one_projects_private_torch_is_not_served_to_another(serve, key, tmp_pat
         monkeypatch.chdir(tmp_path / name)
         Path("uv.toml").write_text(key.format(server.index + ("/torch/" if "links" in key else "")))
         assert json_of("libtorch", "2.9.1+cpu")["artifacts"][0]["sha256"] == private.sha256
+
+
+def test_advice_names_only_a_build_that_the_chosen_source_has(upstream):
+    upstream.publish_build()
+    have_gpus("570.10", "6.1")
+    said = cli("libtorch", "2.9.1+cu128", "--source", "index", "--dry-run").stderr
+    assert ("Take --flavour cu126 --torch 2.7." if MACHINE == "x86_64" else "Take --flavour cpu.") in said
+
+
+def test_a_name_that_starts_like_torch_is_quoted_whole():
+    assert "'torchvision' is not a version" in error_of("list", "torchvision", status=2)

@@ -4,16 +4,32 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
-from provisioner.extension import gencode, progress
+from provisioner.extension import progress
 from provisioner.settings.architectures import parse_list
+from provisioner.toolchain import gencode
 from support.builds import have_gpus, script
-from support.commands import needs, run
+from support.commands import needs, provision, run
 from support.elves import write
-from support.extensions import CPP, CUDA, FAKE_NVCC, OURS, TORCHS, build_wheel, hook, make_project, setup_py
+from support.extensions import (
+    CPP,
+    CUDA,
+    FAKE_NVCC,
+    MODULE,
+    OURS,
+    TORCHS,
+    build_wheel,
+    hook,
+    install_torch,
+    make_project,
+    python,
+    setup_py,
+    wheel_contents,
+)
 
 pytestmark = pytest.mark.usefixtures("cuda_13")
 THREE = [word for n in (75, 80, 90) for word in ("-gencode", f"arch=compute_{n},code=sm_{n}")]
@@ -38,6 +54,14 @@ def last_targets():
         ("-gencode=arch=compute_90a,code=sm_90a", "8.6", "sm_90a", "only for 9.0a"),
         ("-gencode=arch=compute_90a,code=sm_90a -arch=sm_100f", "8.6,9.0", "sm_90a", "9.0a, 10.0f"),
         ("-gencode=arch=compute_90a,code=sm_90a -arch=sm_80", "8.6,9.0", "sm_86 sm_90a", "8.0, 9.0a"),
+        (
+            "-gencode=arch=compute_90a,code=sm_90a -arch=sm_80",
+            "8.6,9.0+PTX",
+            "sm_86 sm_90a compute_90",
+            "9.0a",
+        ),
+        ("-arch=sm_90a -arch=sm_100f", "9.0,10.3", "sm_90a sm_100f", ""),
+        ("-arch=sm_80 -arch=sm_100f", "10.3,12.0", "sm_100f sm_120", "8.0, 10.0f"),
         ("-arch=sm_86", "8.6", "sm_86", ""),
         ("", "8.6", "sm_86", ""),
     ],
@@ -185,3 +209,83 @@ from torch._C import parse_schema
         "get_requires_for_build_wheel", backend="provisioner.backend", env={"PROVISION_ARCH": 8.6}, status=1
     )
     assert "torch._C.parse_schema is not in libtorch-provisioner's stand-in" in log
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("-dlto -arch=sm_80 -c k.cu", "{gencode}lto_86 -c k.cu -rdc=true"),
+        ("-rdc true --dlink-time-opt -arch sm_80", "{gencode}lto_86 -rdc true"),
+        ("-dc -gencode arch=compute_80,code=[sm_80,lto_80] k.cu", "{gencode}lto_86 {gencode}sm_86 -dc k.cu"),
+        ("-dlink -dlto -arch=sm_80 k.o", "{gencode}sm_86 -dlink -dlto k.o"),
+        ("-shared -dlto -arch=sm_80 k.cu", "-arch=sm_86 -shared -dlto k.cu"),
+        ("-Xcompiler -dlto -o -arch -MT k.cu k.o", "{gencode}sm_86 -Xcompiler -dlto -o -arch -MT k.cu k.o"),
+    ],
+)
+def test_link_time_optimisation_is_spelled_as_each_phase_takes_it(given, expected):
+    args, _ = gencode.replace(given.split(), parse_list("8.6"))
+    assert args == expected.format(gencode="-gencode=arch=compute_86,code=").split()
+
+
+@pytest.mark.parametrize(("gpu", "expected"), [("10.3", "100"), ("10.1", "101"), ("8.8", "86")])
+def test_native_never_takes_a_tegras_code_for_another_gpu_and_reaches_cmake(gpu, expected):
+    write(
+        os.get_exec_path()[0] + "/nvcc", FAKE_NVCC.replace("86 89 90 100 110", "86 87 89 90 100 101").encode()
+    )
+    have_gpus("580.65.06", gpu)
+    os.environ["PROVISION_ARCH"] = "native"
+    make_project(setup_py(OURS, CUDA))
+    build_wheel()
+    assert last_targets() == [f"sm_{expected}"]
+    assert provision("exec", "--", "printenv", "PROVISION_ARCH").stdout == f"{expected[:-1]}.{expected[-1]}\n"
+
+
+def test_rubin_is_what_torch_takes_it_for():
+    assert parse_list("Rubin") == parse_list("10.7+PTX")
+
+
+def test_the_incremental_build_tracks_every_header_library_and_variable():
+    make_project(setup_py(OURS, CPP.replace("])", '], libraries=["own"], library_dirs=["libs"])')))
+    sum_of = "(int)(ON_CPATH + ON_CPLUS + own() + IN_SOURCE)"
+    source = '#include <a.h>\n#include <b.h>\nextern "C" int own();\n' + MODULE.replace(
+        "torch_answer()", sum_of
+    )
+    os.environ.update(CPATH=os.path.abspath("a"), CPLUS_INCLUDE_PATH=os.path.abspath("b"))
+    install_torch("site", "2.13.0", "cu130")
+
+    def library(number):
+        run("cc", "-fPIC", "-c", "-xc", "-", "-o", "own.o", input=f"int own(void) {{ return {number}; }}")
+        run("ar", "rcs", write("libs/libown.a", b"!<arch>\n"), "own.o")
+
+    def older_source(number):
+        Path("module.cpp").write_text(f"#define IN_SOURCE {number}\n{source}")
+        os.utime("module.cpp", (10**9, 10**9))
+
+    def answer():
+        build_wheel()
+        wheel_contents()
+        return int(python("import torch; from package import _C; print(_C.answer)").stdout)
+
+    write("a/a.h", b"#define ON_CPATH 0\n"), write("b/b.h", b"#define ON_CPLUS 0\n")
+    write("c/b.h", b"#define ON_CPLUS 4\n"), library(0), older_source(0)
+    assert answer() == 0
+    write("a/a.h", b"#define ON_CPATH 1\n")
+    assert answer() == 1
+    write("b/b.h", b"#define ON_CPLUS 2\n")
+    assert answer() == 3
+    os.environ["CPLUS_INCLUDE_PATH"] = os.path.abspath("c")
+    assert answer() == 5
+    library(10)
+    assert answer() == 15
+    older_source(100)
+    write(f"build/bdist.{sysconfig.get_platform()}/wheel/package/deleted.py", b"")
+    assert answer() == 115 and not Path("site/package/deleted.py").exists()
+    assert "no work to do" in build_wheel()
+
+
+def test_max_jobs_is_advised_only_for_a_compiler_that_was_killed():
+    make_project(setup_py(OURS, CPP))
+    Path("module.cpp").write_text("int a = typo;\n")
+    assert "MAX_JOBS" not in build_wheel(status=1)
+    script("starved", "echo 'c++: fatal error: Killed signal terminated program cc1plus'; exit 1")
+    assert "MAX_JOBS=1" in build_wheel(env={"CMAKE_CXX_COMPILER_LAUNCHER": "starved"}, status=1)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from provisioner.resolve import host
-from support.archives import MAIN, NAME_SYMBOL, torch_wheel
+from support.archives import MAIN, NAME_SYMBOL, nvidia_wheel, torch_wheel
 from support.builds import build_main, have_gpus
 from support.commands import cli, error_of, json_of, prefix_of, run, run_bare
 from support.elves import library, loaded_by_the_real_loader, program, write
@@ -193,3 +193,15 @@ def test_doctor_and_libtorch_agree_on_auto(upstream, locked, gpu, options):
     options = [f"--torch={word}" if word[0].isdigit() else word for word in options]
     taken = json_of("libtorch", "--dry-run", *options)["flavour"]
     assert json_of("doctor", *options, status=None)["auto"]["flavour"] == taken
+
+
+def test_a_part_that_cudnn_names_and_lacks_must_not_come_from_another_cudnn(upstream):
+    upstream.publish_build()
+    source = 'const char* part(void) { return "libcudnn_new.so"; }'
+    graph = library("libcudnn_graph.so.9", source=source, search="runpath")
+    upstream.publish(nvidia_wheel("cudnn", "cu128", extra={"lib/libcudnn_graph.so.9": graph}))
+    main = build_main("2.9.1+cu128")
+    assert "absent-part" in [note["kind"] for note in json_of("doctor", main)["notes"]]
+    other = write("other/libcudnn_new.so.9", library("libcudnn_new.so.9")).parent
+    (fault,) = json_of("doctor", main, env={"LD_LIBRARY_PATH": other}, status=1)["faults"]
+    assert fault["kind"] == "shadowed-library" and "libcudnn_new.so.9" in fault["message"]

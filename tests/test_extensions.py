@@ -15,7 +15,8 @@ from provisioner.errors import UsageError
 from provisioner.extension import ninja
 from provisioner.extension.guards import stable_abi_target
 from provisioner.extension.standin import TorchVersion
-from provisioner.settings.architectures import Architecture, parse_list
+from provisioner.model.architecture import Architecture
+from provisioner.settings.architectures import parse_list
 from support.archives import File, torch_wheel
 from support.builds import have_gpus, script
 from support.commands import cli, dynamic_section, error_of, json_of, other_python, provision, run

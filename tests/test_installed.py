@@ -179,3 +179,27 @@ def test_what_an_offline_run_lacked_is_fetched_later(site):
 def test_a_repair_takes_the_active_environments_files(site):
     (prefix_of() / "include/mine.h").unlink()
     assert "repaired" in cli("cache", "verify", "--repair", env={"LIBTORCH_VERSION": ""}).stdout
+
+
+def test_a_library_that_differs_from_its_record_is_never_taken_or_called_repaired(site, tmp_path):
+    prefix, library = prefix_of(), site / "nvidia/cublas/lib/libcublas.so.12"
+    good = library.read_bytes()
+    library.write_bytes(good[:-8] + b"overrun!")
+    result = cli("cache", "verify", "--repair", status=1)
+    assert ": damaged" in result.stdout and f"{library} has changed since it was installed" in result.stderr
+    assert "has changed since" in error_of("libtorch", "--cache-dir", tmp_path / "another")
+    library.unlink()
+    library.write_bytes(good)
+    assert ": repaired" in cli("cache", "verify", "--repair").stdout
+    assert (prefix / "lib/libcublas.so.12").read_bytes() == good
+
+
+def test_our_umask_decides_who_may_read_its_prefix(site):
+    run("chmod", "-R", "go=", site)
+    before = os.umask(0o022)
+    try:
+        prefix = prefix_of()
+    finally:
+        os.umask(before)
+    assert [path for path in prefix.rglob("*") if path.stat().st_mode & 0o044 != 0o044] == []
+    assert not (site / "torch/lib/libc10.so").stat().st_mode & 0o077

@@ -183,6 +183,43 @@ SETUPS = {
         "build",
     ),
     **{
+        f"a source under {name}={value}": Setup(
+            "uv sync",
+            place,
+            {"UV_DEFAULT_INDEX": "{public}", name: value},
+            {
+                "pyproject.toml": PROJECT + EXPLICIT + '[tool.uv.sources]\ntorch = {{ index = "own" }}',
+                "other.toml": "",
+            },
+        )
+        for name, value, place in (
+            ("UV_NO_CONFIG", "1", "private"),
+            ("UV_CONFIG_FILE", "other.toml", "private"),
+            ("UV_NO_SOURCES", "1", "public"),
+            ("UV_NO_SOURCES", "0", "private"),
+            ("UV_NO_SOURCES_PACKAGE", "numpy Torch", "public"),
+            ("UV_NO_SOURCES_PACKAGE", "numpy", "private"),
+        )
+    },
+    **{
+        f"a source under {line}": Setup(
+            "uv sync",
+            "public",
+            {"UV_DEFAULT_INDEX": "{public}"},
+            {"pyproject.toml": f"{PROJECT}[tool.uv]\n{line}\nsources.torch.index = 'own'\n{EXPLICIT}"},
+        )
+        for line in ("no-sources = true", "no-sources-package = ['torch']")
+    },
+    **{
+        f"a project's index under {name}": Setup(
+            "uv sync",
+            "public",
+            {"UV_DEFAULT_INDEX": "{public}", name: value},
+            {"pyproject.toml": PROJECT + '[[tool.uv.index]]\nurl = "{private}"', "other.toml": ""},
+        )
+        for name, value in (("UV_NO_CONFIG", "1"), ("UV_CONFIG_FILE", "other.toml"))
+    },
+    **{
         f"a source for {system}": Setup(
             "uv sync",
             place,

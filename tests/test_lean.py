@@ -184,3 +184,20 @@ def test_an_empty_list_of_groups_reaches_a_build_in_another_folder():
     variables = as_variables(load_settings(), from_file=True)
     Path("provision.toml").write_text('with = ["fft"]')
     assert "-fft-" not in prefix_of(env=variables).name
+
+
+def test_nvjitlink_stays_where_a_library_that_stays_names_it(upstream):
+    assert not (prefix_of() / "lib/libnvJitLink.so.12").exists()
+    part = library("libcublasLt.so.12", source='const char* opened(void) { return "libnvJitLink.so"; }')
+    upstream.publish(nvidia_wheel("cublas", "cu128", extra={"lib/libcublasLt.so.12": part}))
+    assert (prefix_of("--cache-dir", "another") / "lib/libnvJitLink.so.12").exists()
+
+
+def test_a_dry_run_counts_a_library_whose_data_torch_may_read(upstream):
+    name = "libnvshmem_host.so.3"
+    upstream.publish(
+        torch_wheel(requires=[*pins("cu128"), "nvidia-nvshmem-cu12==3.0"]),
+        wheel("nvidia-nvshmem-cu12", "3.0", {f"nvidia/nvshmem/lib/{name}": library(name)}),
+    )
+    (row,) = (line for line in cli("libtorch", "--dry-run").stdout.splitlines() if "nvshmem" in line)
+    assert row.endswith("whole, if torch reads its data")

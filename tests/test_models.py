@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from provisioner.archive.pt2 import ModelPackage
+from provisioner.elf.symbols import Symbols
 from provisioner.errors import ProvisionError
 from provisioner.resolve import host
 from support.archives import nvidia_wheels, torch_wheel, zipped
@@ -100,3 +101,14 @@ def test_no_damage_to_a_packages_directory_is_taken_for_a_bug(tmp_path):
             except ProvisionError as error:
                 refused += "damaged.pt2" in error.cause
     assert refused > 50
+
+
+def test_each_library_of_a_package_is_read_a_few_times_however_many_lack_a_symbol(main, monkeypatch):
+    code = library(
+        None, ("libtorch.so",), source="int aoti_torch_novel(); int f() { return aoti_torch_novel(); }"
+    )
+    package = write("many.pt2", zipped({f"m/{number}.so": code for number in range(150)}))
+    reads, read = [], Symbols.__init__
+    monkeypatch.setattr(Symbols, "__init__", lambda self, path: reads.append(path) or read(self, path))
+    assert "lacks aoti_torch_novel" in said("faults", main, package, status=1)[0]
+    assert 150 < len(reads) < 5 * 150

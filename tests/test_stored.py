@@ -21,12 +21,14 @@ def test_settings_lock_and_cache_open_whole(stored, cache, upstream):
     os.environ["ALL_PROXY"] = upstream.url
 
     def found(*options):
-        summaries = [json_of("libtorch", "--profile", profile, *options) for profile in ("full", "build")]
-        return {summary[key] for summary in summaries for key in ("prefix", "cuda_home")}
+        profiles = ["full", "build", *["lean"] * any("-lean-" in tree for tree in trees)]
+        summaries = [json_of("libtorch", "--profile", profile, *options) for profile in profiles]
+        return {summary[key] for summary in summaries for key in ("prefix", "cuda_home", "gcc_home")} - {None}
 
-    assert found("--offline") == trees  # By what the cache remembers.
+    gcc = {tree for tree in trees if "/gcc-" in tree}  # A tiny one, which only the lock names.
+    assert found("--offline") == trees - gcc  # By what the cache remembers.
     shutil.copy(stored / "libtorch.lock", ".")
-    assert found("--locked") == trees
+    assert found("--locked", *["--gcc"] * len(gcc)) == trees
     assert cli("cache", "verify").stdout.count(": ok") == len(trees)
     assert "-lnvJitLink" in cli("emit", "ldflags").stdout
     cli("lock", "--offline")

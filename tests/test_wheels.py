@@ -12,51 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from provisioner.extension import workspace
-from support.archives import File, torch_wheel, wheel
+from provisioner.wheel import workspace
+from support.archives import torch_wheel, wheel
 from support.builds import script
 from support.commands import dynamic_section, needs, provision, run
 from support.elves import write
 from support.extensions import CPP, TORCHS, install_torch, make_project, python, setup_py, wheel_contents
+from support.wheels import BACKEND, PURE, environment_with_torch, plain_project, pure_wheel, sdist_of, seen_by
 
-PURE = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-# A backend in the project's own folder. Its wheel holds what it saw.
-BACKEND = """import json, os, zipfile
-def build_wheel(folder, config_settings=None, metadata_directory=None):
-    name = open("name").read()
-    with zipfile.ZipFile(f"{folder}/{name}-1-py3-none-any.whl", "w") as archive:
-        beside = sorted(os.listdir("../shared")) if os.path.isdir("../shared") else []
-        archive.writestr("seen.json", json.dumps([config_settings, beside]))
-    return f"{name}-1-py3-none-any.whl"
-"""
-PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
-
-
-@pytest.fixture(autouse=True)
-def offline_pip(cuda_13, requirements):
-    os.environ["PIP_FIND_LINKS"] = str(requirements)
-
-
-def pure_wheel(name, version, members=None, **options):
-    info = {f"{name}-{version}.dist-info/WHEEL": PURE}
-    return wheel(name, version, info | (members or {}), tag="py3-none-any", **options)
-
-
-def plain_project(folder, name):
-    for file, text in {"pyproject.toml": PYPROJECT, "backend.py": BACKEND, "name": name}.items():
-        write(Path(folder, file), text.encode())
-    return Path(folder)
-
-
-def sdist_of(name):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
-        archive.add(plain_project(f"{name}-1", name))
-    return File(f"{name}-1.tar.gz", buffer.getvalue())
-
-
-def seen_by(path):
-    return json.loads(zipfile.ZipFile(path).read("seen.json"))
+pytestmark = pytest.mark.usefixtures("offline_pip")
 
 
 def git(folder, *arguments):
@@ -69,13 +33,6 @@ def commit(folder):
     for command in (("init",), ("add", "."), ("commit", "-m", "more")):
         git(folder, *command)
     return git(folder, "rev-parse", "HEAD")
-
-
-def environment_with_torch(name, version, flavour):
-    run(sys.executable, "-m", "venv", "--without-pip", name)
-    site = next(Path(name).glob("lib/*/site-packages"))
-    install_torch(site, version, flavour)
-    return site
 
 
 @needs("git")
@@ -133,15 +90,37 @@ def test_an_archive_of_a_repository_keeps_its_links_scripts_and_empty_folders(ki
     assert seen_by(built)[1] == ["empty", "reached"]
 
 
-@pytest.mark.parametrize("fault", ["leads out", "cut short", "a page", "empty"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "leads out",
+        "cut short",
+        "a page",
+        "empty",
+        "through a link",
+        "a link out",
+        "in a file",
+        "bad checksum",
+    ],
+)
 def test_an_unsound_sdist_is_refused(fault, tmp_path):
     with tarfile.open("ops-1.tar.gz", "w:gz") as archive:
         archive.add(plain_project("ops-1", "ops"))
         if fault == "leads out":
             archive.add("ops-1/name", f"ops-1/{'../' * 20}{tmp_path}/outside")
+        if "link" in fault:
+            Path("link").symlink_to(tmp_path)
+            archive.add("link", "ops-1/l")
+        if fault in ("through a link", "in a file"):
+            archive.add("ops-1/name", "ops-1/l/outside" if "link" in fault else "ops-1/name/b")
     data = Path("ops-1.tar.gz").read_bytes()
     Path("ops-1.tar.gz").write_bytes(
-        {"cut short": data[:-200], "a page": b"<html>", "empty": b""}.get(fault, data)
+        {
+            "cut short": data[:-200],
+            "a page": b"<html>",
+            "empty": b"",
+            "bad checksum": data[:-8] + bytes(8),
+        }.get(fault, data)
     )
     assert "ops-1.tar.gz is not a sound sdist" in provision("wheel", "ops-1.tar.gz", status=1).stderr
     assert not (tmp_path / "outside").exists()

@@ -6,6 +6,7 @@ import errno
 import lzma
 import re
 import shutil
+import tempfile
 import zipfile
 import zlib
 from pathlib import Path
@@ -47,6 +48,7 @@ class ModelPackage:
         """Unpacks its libraries into `scratch`, under names of our own."""
         self.path = path
         self.libraries: list[Path] = []
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
         try:
             with zipfile.ZipFile(path) as archive:
                 for member in archive.infolist():
@@ -69,7 +71,7 @@ class ModelPackage:
                 f"The model in {self.path} needs {human_size(member.file_size)} in {scratch.parent}.",
                 "Free some space, or set TMPDIR to another folder.",
             )
-        copy = scratch / f"model-{sum(1 for _ in scratch.iterdir())}.so"
+        copy = self._folder / f"model-{len(self.libraries)}.so"
         with archive.open(member) as source, open(copy, "xb") as target:
             shutil.copyfileobj(source, target)
         read_elf(copy)

@@ -9,6 +9,7 @@ from pathlib import Path
 from provisioner import libraries
 from provisioner.assemble.interfaces import declared_functions, is_function_of
 from provisioner.assemble.tree import StagedTree
+from provisioner.elf.sections import mentions
 from provisioner.elf.symbols import Symbol, Symbols
 from provisioner.elf.writer import aborting_library
 from provisioner.model.platform import Platform
@@ -21,6 +22,11 @@ class Lean:
     def __init__(self, groups: tuple[str, ...], tree: StagedTree, platform: Platform) -> None:
         self._groups, self._tree, self._platform = groups, tree, platform
         self._symbols = cache(lambda name: Symbols(Path(tree.root, "lib", name)))
+        self.opens_nvjitlink = cache(
+            lambda name: (
+                libraries.stem(name) == "cufft" or mentions(tree.root / "lib" / name, rb"libnvJitLink\.so")
+            )
+        )
 
     def leaves_out(self, component: str | None) -> bool:
         return libraries.group_of(component) not in (None, *self._groups)

@@ -116,5 +116,6 @@ def _link(source: str, destination: str) -> bool:
     try:
         link_or_copy(source, destination)
     except (FileNotFoundError, PermissionError, IsADirectoryError):
+        Path(destination).unlink(missing_ok=True)
         return False
     return True

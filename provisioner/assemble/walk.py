@@ -36,7 +36,7 @@ class Walk:
             needs = self.closure.missing() | (parts if number == 1 else {})
             needs = {
                 name: needs[name] for name in needs.keys() - self.replaceable().keys()
-            } | self._opened_by_cufft()
+            } | self._opened_by_name()
             names_by_wheel = self._wheels_for(needs)
             if not names_by_wheel:
                 return
@@ -59,13 +59,13 @@ class Walk:
         lean, needs = self._lean, self.closure.missing()
         return {name: needers for name, needers in needs.items() if lean and lean.can_replace(name, needers)}
 
-    def _opened_by_cufft(self) -> Needs:
-        """cuSPARSE's link to nvJitLink brings it into a full prefix, but cuFFT opens it too."""
-        stems = {libraries.stem(name): name for name in self.closure.libraries}
-        is_lacking = (
-            self._lean and "cufft" in stems and "nvJitLink" not in stems and "nvjitlink" in self._wheels
-        )
-        return {"libnvJitLink.so": [stems["cufft"]]} if is_lacking else {}
+    def _opened_by_name(self) -> Needs:
+        """cuSPARSE's link to nvJitLink brings it into a full prefix, but cuFFT and newer cuDNNs open it too."""
+        names = list(self.closure.libraries)
+        if not self._lean or "nvjitlink" not in self._wheels or "nvJitLink" in map(libraries.stem, names):
+            return {}
+        openers = list(filter(self._lean.opens_nvjitlink, names))
+        return {"libnvJitLink.so": openers} if openers else {}
 
     def _drop_python_libraries(self) -> None:
         for name in self.closure.missing().get("libtorch_python.so", ()):

@@ -129,7 +129,8 @@ def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, pri
 
     passed_on = as_variables(settings)
     if settings.arch:  # CMake does not read our settings file.
-        passed_on[OPTIONS["arch"].variable] = settings.arch
+        is_native = settings.arch == "native" and flags.plan.is_cuda
+        passed_on[OPTIONS["arch"].variable] = _native(flags, reporter) if is_native else settings.arch
     torch = settings.unpacked
     if torch:  # So that a build in another environment takes the same one.
         passed_on |= {
@@ -148,6 +149,18 @@ def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, pri
             if all(not word.startswith("http") or shown(word) == word for word in value.split())
         }
     return passed_on | build_variables(flags, hook_tree(flags, Cache(settings.cache_dir), reporter))
+
+
+def _native(flags: BuildFlags, reporter: Reporter) -> str:
+    from provisioner.extension.architectures import native
+    from provisioner.extension.nvcc import Nvcc, users_nvcc
+    from provisioner.model.architecture import spelled
+
+    home = flags.cuda_home
+    nvcc = Nvcc.at(home / "bin/nvcc", home) if home else users_nvcc(flags.plan.flavour)[0]
+    if not (architectures := native(nvcc.architectures() if nvcc else [])):
+        reporter.warn("the setting arch is native, and this host has no GPU, so CMake passes over it.")
+    return spelled(architectures, ";") or "native"
 
 
 def _installed_as(flags: BuildFlags) -> UnpackedTorch | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from provisioner.cli.terminal import table
 from provisioner.flow import Outcome
-from provisioner.libraries import component_of_project, group_of
+from provisioner.libraries import MAY_HOLD_DATA, component_of_project, group_of
 from provisioner.model.plan import Artifact, Plan
 from provisioner.report import human_size
 from provisioner.resolve import tools
@@ -20,6 +20,7 @@ from provisioner.store.cache import Cache
 class _Use(Enum):
     WHOLE = "whole"
     IF_NEEDED = "whole, if a library needs it"
+    IF_DATA = "whole, if torch reads its data"
     FOR_NVCC = "whole, for nvcc"
     FOR_GCC = "whole, for gcc"
     LOCAL = "from this machine"
@@ -79,7 +80,7 @@ def plan_lines(choice: Choice, settings: Settings) -> list[str]:
     whole = [
         file
         for file, use in planned.items()
-        if use in (_Use.WHOLE, _Use.IF_NEEDED, _Use.FOR_NVCC, _Use.FOR_GCC)
+        if use in (_Use.WHOLE, _Use.IF_NEEDED, _Use.IF_DATA, _Use.FOR_NVCC, _Use.FOR_GCC)
     ]
     known, unknown = sum(file.size or 0 for file in whole), sum(not file.size for file in whole)
     amounts = [f"up to {human_size(known)} in whole archives"] if known else []
@@ -124,6 +125,9 @@ def _planned(plan: Plan, settings: Settings) -> dict[Artifact, _Use]:
         if plan.is_cuda:
             group = group_of(component_of_project(wheel.name))
             is_left_out = settings.profile == "lean" and group not in (None, *settings.groups)
+            if is_left_out and component_of_project(wheel.name) in MAY_HOLD_DATA:
+                planned[wheel] = _Use.IF_DATA
+                continue
             planned[wheel] = (
                 _Use.HEADERS if in_part or is_left_out or wheel.name in plan.unpinned else _Use.IF_NEEDED
             )

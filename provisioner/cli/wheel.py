@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,10 @@ from provisioner.cli.options import SOURCES, json_option, settings_options
 from provisioner.cli.terminal import output, output_json, terminal
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.settings import values
-from provisioner.settings.model import Layer, load_settings
+from provisioner.settings.model import Layer, Origin, load_settings
 
 if TYPE_CHECKING:
-    from provisioner.extension.batch import Built, Failed
+    from provisioner.wheel.batch import Built, Failed
 
 
 @click.command("wheel")
@@ -62,11 +63,13 @@ def wheel_command(
       provision wheel . --python ~/venvs/train --arch native
       provision wheel -r requirements.txt --python .venv
     """
-    from provisioner.extension import architectures, sources
-    from provisioner.extension.batch import Batch, Built
-    from provisioner.extension.interpreter import Interpreter
-    from provisioner.extension.pips import Pip
+    from provisioner.extension import architectures
     from provisioner.resolve.host import host_graphics
+    from provisioner.wheel import sources
+    from provisioner.wheel.batch import Batch, Built
+    from provisioner.wheel.destination import require_writable
+    from provisioner.wheel.interpreter import Interpreter
+    from provisioner.wheel.pips import Pip
 
     if not projects and not files:
         raise UsageError("There is nothing to build.", sources.WHAT_IT_TAKES)
@@ -75,18 +78,21 @@ def wheel_command(
     if settings.arch == "native" and not host_graphics().capabilities:
         raise architectures.no_native()
     interpreter = Interpreter.named(python)
-    pip = Pip(settings, verbose=click.get_current_context().meta["verbose"])
-    asked = [sources.from_argument(text, interpreter) for text in projects]
-    asked = list(dict.fromkeys([*asked, *sources.from_files(files, interpreter, pip)]))
     destination = values.path(folder, Path.cwd())
-    destination.mkdir(parents=True, exist_ok=True)
     built: list[Built] = []
     failed: list[Failed] = []
     with terminal() as reporter:
+        pip = Pip(settings, reporter, verbose=click.get_current_context().meta["verbose"])
+        asked = [sources.from_argument(text, interpreter) for text in projects]
+        asked = list(dict.fromkeys([*asked, *sources.from_files(files, interpreter, pip)]))
+        require_writable(destination)
         is_open = settings.comes_from("torch", Layer.DEFAULT) and not settings.lock_path.exists()
         if is_open and not settings.archive and (version := sources.pinned_torch(asked, interpreter)):
             reporter.note(f"The requirements pin torch to {version}, so the wheels are for that")
             settings = load_settings(given | {"torch": version})
+            settings = replace(
+                settings, origins={**settings.origins, "torch": Origin(Layer.FLAG, "the requirements")}
+            )
         for source in asked:
             if source.left_to_pip:
                 reporter.note(f"{source.label} is left to pip: {source.left_to_pip}")
@@ -106,6 +112,8 @@ def wheel_command(
             reporter.close()
             if isinstance(outcome, Built):
                 built.append(outcome)
+                if outcome.architectures:
+                    reporter.note(f"{outcome.path.name} has GPU code for {', '.join(outcome.architectures)}")
                 if not as_json:
                     output(outcome.path)
             else:

@@ -12,7 +12,7 @@ from provisioner.doctor.findings import Finding
 from provisioner.doctor.lean import lean_notes
 from provisioner.doctor.machine import gpu_findings
 from provisioner.doctor.symbols import SymbolChecks
-from provisioner.elf.linkage import follow_dlopen, is_optional
+from provisioner.elf.linkage import absent_parts, follow_dlopen, is_optional
 from provisioner.elf.loader import Node, Process, Rule
 from provisioner.elf.plugins import lacking_symbols, open_plugin
 from provisioner.elf.reader import dynamic_strings, glibc_needed, uses_cxx11_abi
@@ -64,7 +64,7 @@ class Examination:
             (torch[name].resolve().parent for name in ("torch_cpu", "c10") if name in torch), None
         )
 
-    def findings(self, graphics: Graphics) -> list[Finding]:
+    def findings(self, graphics: Graphics, source: str) -> list[Finding]:
         symbols = SymbolChecks(self.process, self._is_at_home, self._models)
         checks = (
             self._missing,
@@ -72,6 +72,7 @@ class Examination:
             self._opened_files,
             self._two_libtorches,
             self._strays,
+            self._absent_parts,
             self._stubs,
             self._dropped_cuda,
             self._mixed_abi,
@@ -84,7 +85,7 @@ class Examination:
         found = [finding for check in checks for finding in check()]
         found += lean_notes(self._home.parent) if self._home else []
         if "torch_cuda" in self._torch and graphics.gpus and (build := self._build()) and build.flavour:
-            found += gpu_findings(build.version, build.flavour, graphics)
+            found += gpu_findings(build.version, build.flavour, graphics, source)
         return found
 
     def _missing(self) -> Iterator[Finding]:
@@ -165,6 +166,24 @@ class Examination:
                 message = f"{node.name} comes from {path.parent} ({node.route}), outside the libtorch in {self._home}."
                 fix = _RELINK if own else f"Its version is not one that this torch pins. {_RELINK}"
                 yield Finding("outside-prefix", message, fix)
+
+    def _absent_parts(self) -> Iterator[Finding]:
+        for node, path in self._loaded:
+            for name in absent_parts(node):
+                problem = f"{node.name} opens {name}, which {path.parent} lacks."
+                if (found := next(self.process.search(node, name), None)) is None:
+                    yield Finding(
+                        "absent-part", f"{problem} A copy from another cuDNN must stay out of its reach."
+                    )
+                    continue
+                folder, route = found[0].parent, found[2]
+                message = f"{problem} It would get another cuDNN's, from {folder} ({route})."
+                if route.rule is Rule.LIBRARY_PATH:
+                    yield Finding("shadowed-library", message, f"Take {folder} off LD_LIBRARY_PATH.")
+                else:
+                    yield Finding(
+                        "outside-prefix", message, "Remove that copy, or take a torch with another cuDNN."
+                    )
 
     def _stubs(self) -> Iterator[Finding]:
         if stubs := [node.name for node, path in self._loaded if self._is_stub(path)]:

@@ -29,11 +29,12 @@ def examine(files: list[Path], settings: Settings, graphics: Graphics) -> tuple[
         if isinstance(first, ModelPackage):
             first, opened = _stand_in_for_program(first, settings), [first, *opened]
         examination = Examination(first, os.environ.get("LD_LIBRARY_PATH", ""), opened)
-        findings = list(dict.fromkeys(examination.findings(graphics)))
+        findings = list(dict.fromkeys(examination.findings(graphics, settings.source)))
+    packages = {
+        copy: each.path for each in opened if isinstance(each, ModelPackage) for copy in each.libraries
+    }
     for node in examination.process.nodes:
-        for each in opened:
-            if isinstance(each, ModelPackage) and node.path in each.libraries:
-                node.path = each.path  # The unpacked copy is gone.
+        node.path = node.path and packages.get(node.path, node.path)  # The unpacked copy is gone.
     return examination.process.root, findings
 
 

@@ -96,9 +96,13 @@ def host_findings(settings: Settings, graphics: Graphics, auto: dict[str, Any]) 
             Finding("no-gpu", f"{graphics.trouble or 'No NVIDIA GPU or driver'}: CUDA builds run on the CPU.")
         )
     elif plan := _locked_plan(settings):
-        findings += gpu_findings(plan.version, plan.flavour, graphics) if plan.is_cuda else []
+        findings += (
+            gpu_findings(plan.version, plan.flavour, graphics, settings.source) if plan.is_cuda else []
+        )
     elif settings.flavour and settings.flavour.is_cuda:
-        findings += gpu_findings(next(iter(_versions(settings)), "2"), settings.flavour, graphics)
+        findings += gpu_findings(
+            next(iter(_versions(settings)), "2"), settings.flavour, graphics, settings.source
+        )
     elif settings.flavour is None and auto["flavour"] is None:
         findings.append(
             Finding("unsupported-gpu", "No CUDA flavour runs on this host's GPUs.", "Pass --flavour cpu.")
@@ -115,13 +119,13 @@ def host_findings(settings: Settings, graphics: Graphics, auto: dict[str, Any]) 
     return findings
 
 
-def gpu_findings(version: str, flavour: Flavour, graphics: Graphics) -> list[Finding]:
+def gpu_findings(version: str, flavour: Flavour, graphics: Graphics, source: str) -> list[Finding]:
     platform = host.host_platform()
     problem = releases.mismatch(version, flavour, platform, graphics)
     if problem is None:
         return []
     kind = "unsupported-driver" if problem.is_driver else "unsupported-gpu"
-    return [Finding(kind, f"{problem.text}.", releases.remedy(problem, version, platform, graphics))]
+    return [Finding(kind, f"{problem.text}.", releases.remedy(problem, version, platform, graphics, source))]
 
 
 def _locked_plan(settings: Settings) -> Plan | None:

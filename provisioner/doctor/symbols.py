@@ -22,7 +22,7 @@ _BLAS = re.compile(r"cblas_[sdcz](gemm|gemv|axpy|dot[uc]?(_sub)?)|[sdcz](gemm|ge
 class SymbolChecks:
     def __init__(self, process: Process, is_at_home: Callable[[Path], bool], models: list[Node]) -> None:
         """`is_at_home` says whether a file came with libtorch."""
-        self._models = models
+        self._models = set(models)
         self._process, self._is_at_home, self._symbols = process, is_at_home, cache(Symbols)
         self._loaded = [(node, node.path) for node in process.nodes if node.path and not is_optional(node)]
 

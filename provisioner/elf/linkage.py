@@ -6,6 +6,7 @@ from pathlib import Path
 
 from provisioner import libraries
 from provisioner.elf.loader import Node, Process
+from provisioner.elf.sections import mentions
 
 
 def follow_dlopen(process: Process) -> None:
@@ -14,6 +15,15 @@ def follow_dlopen(process: Process) -> None:
         if node.path and any(owner == libraries.stem(node.name) for owner, _, _ in libraries.OPENED):
             for name in libraries.opened_by(node.name, _sonames_beside(node.path)):
                 process.dlopen(node, name)
+
+
+def absent_parts(node: Node) -> list[str]:
+    """The parts that a library of cuDNN's names, and that do not lie beside it. The loader then looks elsewhere."""
+    if not node.path or libraries.stem(node.name) not in ("cudnn", "cudnn_graph"):
+        return []
+    beside = set(map(libraries.stem, _sonames_beside(node.path)))
+    named = sorted(mentions(node.path, rb"libcudnn_\w+\.so"))
+    return [name + node.name.partition(".so")[2] for name in named if libraries.stem(name) not in beside]
 
 
 def is_optional(node: Node) -> bool:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from provisioner.elf.reader import Elf, read_elf
+from provisioner.elf.symbols import Symbols
 from provisioner.errors import IntegrityError
 
 _TRIPLETS = {"EM_X86_64": "x86_64-linux-gnu", "EM_AARCH64": "aarch64-linux-gnu"}
@@ -77,6 +78,8 @@ class Process:
         self._library_path = re.split("[:;]", library_path) if library_path else []
         self._by_name = {elf.soname: self.root} if elf.soname else {}
         self._by_file = {_identity(root): self.root}
+        self._defined: set[str] = set()
+        self._nodes_read = 0
         self._load_needs(0)
 
     def dlopen(self, opener: Node, name: str) -> Node:
@@ -88,6 +91,14 @@ class Process:
 
     def loaded_as(self, name: str) -> Node | None:
         return self._by_name.get(name)
+
+    def undefined(self, symbols: set[str]) -> set[str]:
+        """Those that no loaded file defines. Each file is read at most once, however often this is asked."""
+        while (symbols := symbols - self._defined) and self._nodes_read < len(self.nodes):
+            if path := self.nodes[self._nodes_read].path:
+                self._defined.update(symbol.name for symbol in Symbols(path).exports)
+            self._nodes_read += 1
+        return symbols
 
     def search(self, requester: Node, name: str) -> Iterator[tuple[Path, Elf, Route]]:
         """Every file that could serve, in the loader's order, with the rule that leads to it."""

@@ -21,14 +21,14 @@ def is_plugin(path: Path) -> bool:
 
 def open_plugin(process: Process, path: Path, name: str | None = None) -> Node:
     """`name` is what messages call it."""
-    known = set(process.nodes)
+    known = len(process.nodes)
     node = process.dlopen(process.root, str(path.absolute()))
     if node.path is None:
         raise UsageError(
             f"{name or path} is for another processor than {process.root.name}.",
             "Build both for the machine that will run them.",
         )
-    if node not in known:
+    if len(process.nodes) > known:
         node.name = name or path.name
     return node
 
@@ -48,8 +48,5 @@ def lacking_symbols(process: Process, plugin: Node) -> list[str]:
     assert plugin.path
     if not all(need.path for need in needs_of(process, [plugin])):
         return []
-    lacking = {symbol.name for symbol in Symbols(plugin.path).imports if _TORCHS.match(symbol.name)}
-    for node in process.nodes:
-        if lacking and node.path:
-            lacking -= {symbol.name for symbol in Symbols(node.path).exports}
-    return sorted(lacking)
+    wanted = {symbol.name for symbol in Symbols(plugin.path).imports if _TORCHS.match(symbol.name)}
+    return sorted(process.undefined(wanted))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import struct
@@ -17,7 +18,8 @@ from elftools.elf.elffile import ELFFile
 from provisioner.errors import IntegrityError
 
 # What pyelftools raises for a damaged file depends on where the damage is.
-_MALFORMED = (ELFError, ConstructError, struct.error, ValueError, OverflowError, KeyError, AssertionError)
+_MALFORMED = (ELFError, ConstructError, struct.error, ValueError, OverflowError, LookupError, AssertionError)
+_NAME_BYTES = 1 << 18  # For all the libraries and folders that one file names.
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,17 @@ def reading_elf(path: Path) -> Iterator[ELFFile]:
         try:
             yield ELFFile(stream)
         except _MALFORMED as error:
-            raise IntegrityError(
-                f"{path.name} is not a valid ELF file: {error}.", "Get it again from where it came."
-            ) from error
+            raise malformed(path, error) from error
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # A seek to a place that no file has.
+                raise
+            raise malformed(path, "an offset lies outside the file") from error
+
+
+def malformed(path: Path, reason: object) -> IntegrityError:
+    return IntegrityError(
+        f"{path.name} is not a valid ELF file: {reason}.", "Get it again from where it came."
+    )
 
 
 def _read(file: ELFFile, size: int) -> Elf:
@@ -64,16 +74,19 @@ def _read(file: ELFFile, size: int) -> Elf:
                 raise ValueError("it is cut short")
             segments.append(segment)
 
+    allowance = _NAME_BYTES
+
     def text_at(offset: int) -> str:
+        nonlocal allowance
         stream.seek(min(offset, size))
         text, end, _ = stream.read(65536).partition(b"\0")
-        if not end:
-            raise ValueError("a name lies outside the file")
+        if not end or (allowance := allowance - len(text)) < 0:
+            raise ValueError("a name has no end")
         return os.fsdecode(text)
 
     tags: dict[str, list[int]] = {}
     interpreter = None
-    for segment in segments:
+    for segment in {each["p_type"]: each for each in segments}.values():  # Of several, the last counts.
         if segment["p_type"] == "PT_INTERP":
             interpreter = text_at(segment["p_offset"])
         elif segment["p_type"] == "PT_DYNAMIC":
@@ -107,7 +120,7 @@ def _read(file: ELFFile, size: int) -> Elf:
         folders("DT_RPATH"),
         folders("DT_RUNPATH") if "DT_RUNPATH" in tags else None,
         interpreter,
-        (table, min(tags["DT_STRSZ"][0], size - table)),
+        (table, max(0, min(tags["DT_STRSZ"][0], size - table))),
         executable_stack,
     )
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags
+from provisioner.model.architecture import Architecture
 from provisioner.model.versions import dotted
 from provisioner.resolve import releases
-from provisioner.settings.architectures import FAMILIES, Architecture, listed
+from provisioner.settings.architectures import FAMILIES, listed
 
 CONFIG = "share/cmake/Torch/TorchConfig.cmake"
 VERSION = "share/cmake/Torch/TorchConfigVersion.cmake"
@@ -95,7 +96,7 @@ def _cuda_facts(flags: BuildFlags) -> Variables:
 
 def _spelled(architectures: Iterable[Architecture]) -> list[str]:
     """As in CMAKE_CUDA_ARCHITECTURES."""
-    return [f"{number}{suffix}{'' if ptx else '-real'}" for number, suffix, ptx in architectures]
+    return [architecture.for_cmake for architecture in architectures]
 
 
 def _settings(values: Variables) -> str:

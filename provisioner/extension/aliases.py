@@ -23,17 +23,12 @@ class Aliases:
     def __init__(self, folder: Path) -> None:
         # Keep it short: gcc puts a system header's real path in place of a longer one.
         self._folder = folder
-        # Every compile depends on this file, since ninja cannot see that a link has come to lead elsewhere.
-        self.stamp = folder / "links.changed"
-        if not self.stamp.exists():
-            self.stamp.touch()
 
     def link(self, kind: str, target: Path, identity: str | None = None) -> Path:
         """A plain name also suits nvcc, which passes paths through a shell and splits them at commas."""
         link = self._folder / f"{kind}-{short_hash(identity or target.name)[:6]}"
         if link.is_symlink() and os.readlink(link) != str(target):
             link.unlink()
-            self.stamp.touch()
         if not link.is_symlink():
             link.symlink_to(target)
         return link

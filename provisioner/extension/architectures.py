@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from provisioner.errors import ProvisionError
-from provisioner.extension import gencode
 from provisioner.extension.context import say_once
 from provisioner.extension.nvcc import Nvcc
+from provisioner.model.architecture import Architecture, spelled
 from provisioner.model.plan import Plan
 from provisioner.model.versions import dotted
 from provisioner.resolve import releases
 from provisioner.resolve.host import host_graphics
-from provisioner.settings.architectures import VARIABLE, Architecture, listed, parse_list
+from provisioner.settings.architectures import VARIABLE, listed, parse_list
+from provisioner.toolchain import gencode
+from provisioner.toolchain.arguments import Arguments
 
 
 def with_architectures(args: list[str], plan: Plan, nvcc: Nvcc, arch: str | None) -> list[str]:
     """A project's nvcc arguments, completed. Without --arch its own choice stands, and is only checked."""
-    parts = gencode.split(args)
     if arch:
         args, message = gencode.replace(args, wanted(plan, nvcc, arch))
     else:
-        if not parts.choosing:
-            args = [*gencode.as_args(wanted(plan, nvcc, None)), *args]
+        if not Arguments.parse(args).only(*gencode.CHOOSING):
+            args, _ = gencode.replace(args, wanted(plan, nvcc, None))
         gpu = only_gpu()
         message = gencode.advice(args, gpu) if gpu else ""
-    _require(gencode.split(args).named, nvcc, "the extension's nvcc arguments")
+    _require(gencode.named(Arguments.parse(args)), nvcc, "the extension's nvcc arguments")
     say_once(message)
     return args
 
@@ -34,9 +35,7 @@ def wanted(plan: Plan, nvcc: Nvcc, arch: str | None) -> list[Architecture]:
         _require(named, nvcc, "--arch" if arch else VARIABLE)
         return named
     known = nvcc.architectures()
-    if gpus := sorted({10 * major + minor for major, minor in host_graphics().capabilities}):
-        # A GPU that nvcc does not know runs the code of an earlier one of its generation.
-        numbers = [max((n for n in known if n // 10 == gpu // 10 and n <= gpu), default=gpu) for gpu in gpus]
+    if numbers := [each.number for each in native(known)]:
         _require(list(map(Architecture, numbers)), nvcc, "this host's GPUs")
     elif arch:
         raise no_native()
@@ -44,6 +43,16 @@ def wanted(plan: Plan, nvcc: Nvcc, arch: str | None) -> list[Architecture]:
         supported = releases.architectures(plan.version, plan.flavour, plan.platform)
         numbers = [10 * major + minor for major, minor in supported if 10 * major + minor in known]
     return [Architecture(number, ptx=not arch and number == numbers[-1]) for number in numbers]
+
+
+def host_gpus() -> list[int]:
+    return sorted({10 * major + minor for major, minor in host_graphics().capabilities})
+
+
+def native(known: list[int]) -> list[Architecture]:
+    """A GPU that is not among the `known` runs the code of an earlier one of its generation."""
+    best = (max((n for n in known if Architecture(n).runs_on(gpu)), default=gpu) for gpu in host_gpus())
+    return list(map(Architecture, sorted(set(best))))
 
 
 def only_gpu() -> str | None:
@@ -68,4 +77,4 @@ def _require(architectures: list[Architecture], nvcc: Nvcc, origin: str) -> None
 
 
 def _dotted(numbers: list[int]) -> str:
-    return gencode.spelled(map(Architecture, numbers))
+    return spelled(map(Architecture, numbers))

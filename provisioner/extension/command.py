@@ -22,12 +22,13 @@ from provisioner.extension.classes import (
     stable_abi_of,
     wants_cuda,
 )
-from provisioner.extension.compilers import require_python_headers
 from provisioner.extension.context import reporter
 from provisioner.extension.ninja import run_steps
+from provisioner.extension.progress import memory_advice
 from provisioner.extension.recipe import Module, Recipe, is_cuda_source
 from provisioner.extension.target import installed_in
 from provisioner.model.versions import release_numbers
+from provisioner.toolchain.compilers import require_python_headers
 
 _LIBTORCH_PYTHON_SYMBOLS = re.compile(rb"\0_ZN8pybind116detail11type_casterIN2at6TensorEvE4|THPVariable_Wrap")
 _USES_PYBIND11 = re.compile(rb"PYBIND11_MODULE|include *[<\"](pybind11/|torch/extension\.h)")
@@ -148,7 +149,7 @@ class BuildExtension(build_ext):
             if self.editable_mode
             else Path(self.build_temp)
         )
-        folder = Path(os.path.relpath(base / flags.prefix.name))
+        folder = Path(min(os.path.relpath(base), os.path.abspath(base), key=len), flags.prefix.name)
         folder.mkdir(parents=True, exist_ok=True)
         nvcc = None
         if any(module.uses_cuda for module in modules):
@@ -210,7 +211,7 @@ def limited_api_version() -> str:
 
 
 def _compile_failure(modules: list[Module], reason: str) -> ProvisionError:
-    step = "If a compiler was killed for want of memory, set MAX_JOBS=1."
+    step = memory_advice(reason)
     for module in modules:
         sources = (Path(source).read_bytes() for source in module.sources if module.limited_api)
         if any(map(_USES_PYBIND11.search, sources)):

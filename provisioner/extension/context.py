@@ -34,6 +34,9 @@ class Context(NamedTuple):
     # A parent has set the variables that other build tools look for.
     prepared: bool = False
     cuda_home: str | None = None
+    nvcc_launcher: list[str] | None = None
+    # Where `provision wheel` got its version from.
+    torch_origin: str | None = None
 
     @property
     def variables(self) -> dict[str, str]:

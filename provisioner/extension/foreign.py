@@ -13,9 +13,11 @@ from functools import cache
 from pathlib import Path
 
 from provisioner.emit.flags import build_flags
-from provisioner.extension import build_files, compilers, context, process, service, toolkit
+from provisioner.extension import build_files, context, process, service, toolkit
 from provisioner.store.cache import Cache
 from provisioner.store.facts import read_facts
+from provisioner.toolchain import compilers
+from provisioner.toolchain.launcher import write_script
 
 
 def prepare() -> None:
@@ -91,10 +93,11 @@ def _for_torchs_helper() -> None:
     if launcher:
         program = Path(shutil.which(command[0]) or command[0])
         wrapper = Path(now.workspace, "launched", program.name)
-        toolkit.write_wrapper(wrapper, [*launcher, str(program), *command[1:]], program)
+        write_script(wrapper, [*launcher, str(program), *command[1:]])
         os.environ.setdefault("CUDAHOSTCXX", str(program))
         os.environ["CXX"] = str(wrapper)
         os.environ.pop("CMAKE_CXX_COMPILER_LAUNCHER", None)
+        os.environ["TORCH_NO_COMPILER_WRAPPER"] = "1"  # It would put a second cache in front.
 
 
 def _put_behind(variable: str, folder: Path) -> None:

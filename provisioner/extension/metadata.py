@@ -6,6 +6,9 @@ Our entry point calls `wrap_commands`, since build_ext runs too late for this.
 from __future__ import annotations
 
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from provisioner.extension.classes import CppExtension, stable_abi_of, wants_cud
 from provisioner.extension.command import BuildExtension
 from provisioner.extension.context import reporter
 from provisioner.extension.wheels import pin_for, refuse_stubs, report_missing_cuda
+from provisioner.system.turns import turn_at
 
 _MAKES_METADATA = {"dist_info", "bdist_wheel", "editable_wheel", "install", "develop"}
 
@@ -36,12 +40,24 @@ def wrap_commands(distribution: Any) -> None:
                 _tell_provision_wheel(distribution, ours)
             elif ours:
                 _adjust(distribution, ours)
-            run_commands()
+            with _turn(distribution) if ours and not context.current().workspace else nullcontext():
+                run_commands()
             for command, _, path in distribution.dist_files if ours else ():
                 if command == "bdist_wheel":
                     refuse_stubs(Path(path))
 
     distribution.run_commands = run_with_metadata
+
+
+@contextmanager
+def _turn(distribution: Any) -> Iterator[None]:
+    """Builds of one folder share its build/, where an interrupted one also leaves the files of its wheel."""
+    with turn_at(Path.cwd(), reporter):
+        if "bdist_wheel" in distribution.commands:
+            base = distribution.get_option_dict("build").get("build_base", ("", "build"))[1]
+            for staging in Path(base).glob("bdist.*/wheel"):
+                shutil.rmtree(staging)
+        yield
 
 
 def _use_our_command(distribution: Any) -> None:
@@ -109,13 +125,17 @@ def _require_cuda_code(distribution: Any) -> None:
     """A setup.py written for torch may look for a GPU in its own way, and quietly leave CUDA out."""
     if not process.has_cuda_sources():
         return
-    target, extensions = process.target(), distribution.ext_modules or ()
-    if not target.flavour.is_cuda:
+    extensions, now = distribution.ext_modules or (), context.current()
+    if now.workspace and not (now.target or build_files.means_to_compile_cuda(Path.cwd())):
+        return  # The .cu files are data.
+    if not (target := process.target()).flavour.is_cuda:
         return
+    context.leave_note("target", vars(target))
+    context.leave_note("has_kernels", True)
     if not any(map(wants_cuda, extensions)):
         # Something else builds it, such as CMake, and only the finished wheel can tell.
         if any(not extension.sources for extension in extensions) or (
-            context.current().workspace and build_files.runs_cmake(Path.cwd())
+            now.workspace and (not extensions or build_files.runs_cmake(Path.cwd()))
         ):
             return
         report_missing_cuda("setup.py builds no CUDA code", target, reporter)

@@ -7,12 +7,15 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.extension import context, progress
+from provisioner.extension.compile.freshness import tracking
+from provisioner.toolchain.caching import for_caches
 
 _JOB_BYTES, _NVCC_JOB_BYTES = 2 << 30, 4 << 30
 
@@ -24,6 +27,10 @@ class Step:
     inputs: list[str]
     depfile: str | None = None
     is_nvcc: bool = False
+    # What else decides the output, and ninja does not track.
+    programs: Sequence[str] = ()
+    libraries: Sequence[str] = ()
+    gpus: Sequence[int] = ()
 
 
 def run_steps(
@@ -43,19 +50,28 @@ def run_steps(
     file.write_bytes(os.fsencode("\n".join(lines) + "\n"))
     count = _max_jobs() or parallel or jobs_that_fit(any(step.is_nvcc for step in steps))
     command = [program, "-f", str(file), "-j", str(count), *(["-v"] if verbose else [])]
-    # The commands name CPATH's folders themselves, behind ours.
-    environment = {name: value for name, value in os.environ.items() if name not in ("CPATH", "NINJA_STATUS")}
-    environment.setdefault("CCACHE_NOHASHDIR", "1")  # With -g, ccache would tell one folder from another.
-    if context.current().workspace:  # `provision wheel` follows all of the build's output.
-        return "" if subprocess.run(command, env=environment).returncode else None
     watch = progress.Watch(folder / "build.log", context.reporter.note)
-    if watch.run(command, environment):
+    with tracking(steps, command[:3], folder / "inputs.json"):
+        if context.current().workspace:  # `provision wheel` follows all of the build's output.
+            return "" if subprocess.run(command, env=_environment()).returncode else None
+        from provisioner.system.processes import contained
+
+        with contained():
+            status = watch.run(command, _environment())
+    if status:
         reason = progress.first_error(watch.lines()) or progress.last_words(watch.lines())
         return f"{reason}\nThe full log is {watch.keep_log(Path.cwd().name)}"
     for line in watch.lines():  # The compiler's warnings.
         if verbose or not progress.is_step(line):
             print(line, file=sys.stderr)
     return None
+
+
+def _environment() -> dict[str, str]:
+    """The commands name CPATH's folders themselves, behind ours."""
+    return for_caches(
+        {name: value for name, value in os.environ.items() if name not in ("CPATH", "NINJA_STATUS")}
+    )
 
 
 def jobs_that_fit(has_nvcc: bool) -> int:

@@ -45,7 +45,11 @@ def users_nvcc(flavour: Flavour) -> tuple[Nvcc | None, str]:
     if home:
         root = Path(os.path.expanduser(home)).absolute()
         candidates["CUDA_HOME"] = root / "bin/nvcc", root
-    if on_path := shutil.which("nvcc"):
+    found = (shutil.which("nvcc", path=folder) for folder in os.get_exec_path())
+    # ccache can pose as nvcc, and would then run where we cannot make it sound.
+    if on_path := next(
+        (each for each in found if each and not os.path.realpath(each).endswith("ccache")), None
+    ):
         candidates["the PATH"] = Path(on_path), None
     reasons = []
     for place, (program, its_home) in candidates.items():

@@ -13,7 +13,7 @@ from pathlib import Path
 from provisioner.emit.environment import applied, compiler_variables
 from provisioner.emit.flags import BuildFlags, build_flags
 from provisioner.errors import ProvisionError
-from provisioner.extension import context, service
+from provisioner.extension import build_files, context, service
 from provisioner.extension.context import reporter
 from provisioner.extension.nvcc import Nvcc, users_nvcc
 from provisioner.extension.target import Target
@@ -111,19 +111,8 @@ def _uvs_target_sites() -> list[str]:
     ]
 
 
-@cache
 def has_cuda_sources() -> bool:
-    for folder, subfolders, files in os.walk("."):
-        if any(name.endswith(".cu") for name in files):
-            return True
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not name.startswith(".")
-            and name != "build"
-            and not os.path.exists(f"{folder}/{name}/pyvenv.cfg")
-        ]
-    return False
+    return bool(build_files.cuda_sources(Path.cwd()))
 
 
 @contextmanager

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import queue
 import re
+import select
 import shutil
 import subprocess
 import tempfile
-import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -23,13 +23,17 @@ _ERROR = re.compile(
     r"|(?:nvcc|ptxas|nvlink|fatbinary)\b.*\b(?:fatal|error) *:.*"
     r"|\S*(?:cc1\w*|\+\+|cc|clang)(?:-\d+)?: (?:fatal )?error: .*"
     r"|\S*\bld(?:\.\w+)?: (?:cannot |error: ).*|.*: (?:undefined reference to|multiple definition of) .*"
-    r"|CMake Error.*"
+    r"|CMake Error.*|Killed|virtual memory exhausted.*|cc1\w*: out of memory.*"
 )
 _QUIET_SECONDS = 60.0
+_LINE_BYTES = 1 << 16
 
 
 class Watch:
-    """Runs the commands of one build. `show` gets lines of progress, and `hear` every line."""
+    """Runs the commands of one build. `show` gets lines of progress, and `hear` every line.
+
+    If a run is interrupted, `contained` ends its processes.
+    """
 
     def __init__(
         self, log: Path, show: Callable[[str], None], hear: Callable[[str], None] = lambda line: None
@@ -44,29 +48,29 @@ class Watch:
         self, command: Sequence[str], environment: Mapping[str, str], cwd: str | Path | None = None
     ) -> int:
         self._command_start, self._done = self.log.stat().st_size, ""
-        with open(self.log, "ab", buffering=0) as log:
+        with open(self.log, "ab") as log:
+            # With no input, a question fails at once. Its prompt would be hidden.
             process = subprocess.Popen(
-                command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+                command,
+                cwd=cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
             )
-            try:
-                for line in _lines_of(process):
-                    if line is not None:
-                        log.write(line)
-                        self._read(_text(line))
-                    elif time.monotonic() - self._shown >= _QUIET_SECONDS:
-                        self._say(f"{self._done} still working".lstrip())
-            except BaseException:
-                process.terminate()
-                raise
-            finally:
-                process.wait()
-        return process.returncode
+            for lines in _lines_of(process):
+                log.writelines(lines)
+                for line in lines:
+                    self._read(_text(line))
+                if time.monotonic() - self._shown >= _QUIET_SECONDS:
+                    self._say(f"{self._done} still working".lstrip())
+        return process.wait()
 
     def lines(self) -> Iterator[str]:
         """What the last command printed."""
         with open(self.log, "rb") as log:
             log.seek(self._command_start)
-            yield from map(_text, log)
+            yield from map(_text, iter(lambda: log.readline(_LINE_BYTES), b""))
 
     def keep_log(self, name: str) -> Path:
         """A copy that outlives the build's temporary folder."""
@@ -108,31 +112,30 @@ def first_error(lines: Iterable[str]) -> str | None:
 
 
 def last_words(lines: Iterable[str], count: int = 12) -> str:
-    return "\n".join([line[:400] for line in lines if line.strip()][-count:])
+    return "\n".join(deque((line[:400] for line in lines if line.strip()), count))
 
 
-def _lines_of(process: subprocess.Popen[bytes]) -> Iterator[bytes | None]:
-    """None for each quiet second. A server that the build started may hold the pipe open for good."""
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+def memory_advice(error: str) -> str:
+    was_killed = re.search(r"(?i)\bkilled\b|signal 9|out of memory|memory exhausted|cannot allocate", error)
+    return "A compiler ran out of memory, so set MAX_JOBS=1." if was_killed else ""
 
-    def read() -> None:
-        assert process.stdout
-        with process.stdout:
-            for line in process.stdout:
-                lines.put(line)
-        lines.put(b"")
 
-    threading.Thread(target=read, daemon=True).start()
-    while True:
-        had_ended = process.poll() is not None
-        try:
-            if not (line := lines.get(timeout=1)):
-                return
-            yield line
-        except queue.Empty:
-            if had_ended:
-                return
-            yield None
+def _lines_of(process: subprocess.Popen[bytes]) -> Iterator[list[bytes]]:
+    """An empty list for each quiet spell. A server that the build started may hold the pipe open for good."""
+    assert process.stdout
+    rest, deadline = b"", None
+    with process.stdout as pipe:
+        while deadline is None or time.monotonic() < deadline:
+            if deadline is None and process.poll() is not None:
+                deadline = time.monotonic() + 1
+            block = os.read(pipe.fileno(), _LINE_BYTES) if select.select([pipe], [], [], 0.25)[0] else None
+            if block == b"":
+                break
+            *lines, rest = (rest + (block or b"")).split(b"\n")
+            if len(rest) >= _LINE_BYTES:
+                lines, rest = [*lines, rest], b""
+            yield [line + b"\n" for line in lines]
+    yield [rest + b"\n"] if rest else []
 
 
 def _text(line: bytes) -> str:

@@ -11,12 +11,16 @@ from pathlib import Path
 from provisioner import libraries
 from provisioner.emit.flags import BuildFlags
 from provisioner.emit.linkers import is_anchored
-from provisioner.extension import architectures, compilers, gencode
+from provisioner.extension import architectures, context
 from provisioner.extension.aliases import Aliases, placeholder
+from provisioner.extension.compile.freshness import link_inputs
 from provisioner.extension.context import reporter
 from provisioner.extension.ninja import Step
 from provisioner.extension.nvcc import Nvcc, check_host
 from provisioner.model.plan import short_hash
+from provisioner.toolchain import compilers, gencode
+from provisioner.toolchain.arguments import Arguments, as_nvcc_reads
+from provisioner.toolchain.launcher import in_front, write_script
 
 NVCC_ARGS = (
     "-D__CUDA_NO_HALF_OPERATORS__",
@@ -74,27 +78,55 @@ class Recipe:
         nvcc_command = self._nvcc_command(module) if module.has_kernels else []
         steps = [self._compile(module, source, nvcc_command) for source in dict.fromkeys(module.sources)]
         objects = [step.output for step in steps]
-        if nvcc_command and (args := module.compile_args.get("nvcc_dlink")):
-            output = str(self.folder / module.name / "device-link.o")
-            folders = (f"-L{folder}" for folder in module.library_dirs)
-            shared = [arg for arg in nvcc_command if not arg.startswith(("-dc", "--device-c", "-rdc"))]
-            if not self._has_libnvvm and not re.search(r"-dlto|lto_\d", " ".join(nvcc_command)):
-                args = [arg for arg in args if arg != "-dlto"]  # It needs that even with nothing to optimise.
-            if self.arch:  # The objects' architectures are among the shared arguments.
-                args = gencode.split(args).others
-            steps.append(Step([*shared, "-dlink", *objects, *folders, *args, "-o", output], output, objects))
-            objects = [*objects, output]
+        if nvcc_command and (module.compile_args["nvcc_dlink"] or as_nvcc_reads(nvcc_command).is_relocatable):
+            steps.append(self._device_link(module, Arguments.parse(nvcc_command), objects))
+            objects = [*objects, steps[-1].output]
         return [*steps, self._link(module, [*objects, *module.objects])]
+
+    def _device_link(self, module: Module, compiling: Arguments, objects: list[str]) -> Step:
+        output = str(self.folder / module.name / "device-link.o")
+        own = Arguments.parse(module.compile_args["nvcc_dlink"])
+        has_lto = gencode.uses_lto(compiling)
+        # nvlink needs libnvvm for -dlto even with nothing to optimise.
+        lto = ["-dlto"] if has_lto or (own.only("dlto") and self._has_libnvvm) else []
+        choosing = (not self.arch and own.only(*gencode.CHOOSING)) or compiling.only(*gencode.CHOOSING)
+        command = [
+            *compiling.without("dc", "rdc", "dlto", *gencode.CHOOSING).words,
+            *(word.replace("lto_", "sm_") for word in choosing.words),
+            *("-dlink", *lto, *objects, *(f"-L{folder}" for folder in module.library_dirs)),
+            *own.without("dlink", "dlto", *gencode.CHOOSING).words,
+            *("-o", output),
+        ]
+        return Step(
+            command, output, objects, libraries=link_inputs(command, compilers.compiler("CXX").command)
+        )
+
+    def _launched(self, launcher: list[str]) -> list[str]:
+        """Through a script, whose path stays the same where that of our Python does not."""
+        if not compilers.is_cache(launcher):
+            return launcher
+        script = self.folder / f"cached-{short_hash(launcher)[:6]}"
+        write_script(script, in_front(launcher=launcher))
+        return [str(script)]
 
     def _compile(self, module: Module, source: str, nvcc_command: list[str]) -> Step:
         source = self._aliases.stable(source)
         output = str(self.folder / module.name / f"{Path(source).stem}-{short_hash(source)[:6]}.o")
         is_nvcc, users = is_cuda_source(source), module.compile_args["cxx"]
-        given = source
+        given, gpus = source, []
         if is_nvcc:
-            launcher = [] if compilers.words_of("PYTORCH_NVCC") else compilers.nvcc_launcher()
-            command = [*launcher, *nvcc_command, *(["-x", "cu"] if source.endswith(".cuh") else [])]
-            if any(os.path.basename(word) == "sccache" for word in command[:2]):
+            launcher = context.current().nvcc_launcher or compilers.nvcc_launcher()
+            if own := compilers.words_of("PYTORCH_NVCC"):
+                launcher = own[:1] if compilers.is_cache(own[:1]) else []
+            command = [
+                *self._launched(launcher),
+                *nvcc_command,
+                *(["-x", "cu"] if source.endswith(".cuh") else []),
+            ]
+            arguments = as_nvcc_reads(nvcc_command)
+            program = [nvcc_command[0], *arguments.values("ccbin")]
+            gpus = architectures.host_gpus() if "native" in arguments.values("arch") else []
+            if "sccache" in map(os.path.basename, launcher):
                 command += ["-include", source]
                 given = str(placeholder(module.name, source))
         else:
@@ -105,10 +137,8 @@ class Recipe:
             standard, args = self._standard(self._aliases.in_args([*from_environment, *users]))
             command += [] if self.debug else ["-DNDEBUG"]  # As Python's own flags do.
             command += args if is_c else [*args, standard]
-        command += ["-MMD", "-MF", f"{output}.d", "-c", given, "-o", output]
-        return Step(
-            command, output, [source, *module.depends, str(self._aliases.stamp)], f"{output}.d", is_nvcc
-        )
+        command += ["-MD", "-MF", f"{output}.d", "-c", given, "-o", output]
+        return Step(command, output, [source, *module.depends], f"{output}.d", is_nvcc, program, gpus=gpus)
 
     def _nvcc_command(self, module: Module) -> list[str]:
         assert self.nvcc
@@ -116,14 +146,16 @@ class Recipe:
         program = self.nvcc.program
         if program.is_relative_to(self.nvcc.home):
             program = self._cuda_home / program.relative_to(self.nvcc.home)
-        command = [*(compilers.words_of("PYTORCH_NVCC") or [str(program)]), standard]
-        if not any(arg.startswith(("-ccbin", "--compiler-bindir")) for arg in users):
+        own = compilers.words_of("PYTORCH_NVCC")
+        command = [*(own[compilers.is_cache(own[:1]) :] or [str(program)]), standard]
+        given = Arguments.parse(users)
+        if not given.only("ccbin"):
             command += ["-ccbin", compilers.nvcc_host_compiler()]
-        has_own = bool(gencode.split(users).choosing)
         users = architectures.with_architectures(users, self.flags.plan, self.nvcc, self.arch)
-        oldest = [] if has_own else gencode.as_args(gencode.split(users).named[:1])
-        check_host(self.nvcc, [*command, *oldest, *_host_choices(users)], self.folder)
-        optimising = [] if any(re.match(r"-O\d", arg) for arg in users) else self._optimising
+        oldest = [] if given.only(*gencode.CHOOSING) else gencode.named(Arguments.parse(users))[:1]
+        for_host = given.only("ccbin", "allow-unsupported-compiler").words
+        check_host(self.nvcc, [*command, *gencode.as_args(oldest), *for_host], self.folder)
+        optimising = [] if given.only("O") else self._optimising
         common = self._common(module, for_nvcc=True)
         return [*command, "-Xcompiler", "-fPIC", *NVCC_ARGS, *optimising, *common, *users]
 
@@ -169,13 +201,17 @@ class Recipe:
 
     def _standard(self, args: list[str]) -> tuple[str, list[str]]:
         """The project's C++ standard, unless torch's headers need a newer one; and the other arguments."""
-        text = re.sub(r"(^|\0)(--?std)\0", r"\1\2=", "\0".join(args))
-        text = re.sub(r"(-Xcompiler|--compiler-options)[\0=](--?std=)", r"\2", text)
-        joined = text.split("\0") if args else []
-        stated = [found for arg in joined if (found := re.fullmatch(r"--?std=(c|gnu)\+\+(\w\w)", arg))]
-        others = [arg for arg in joined if arg not in {found[0] for found in stated}]
         needed = max(self.flags.cxx_standard, 17)
-        dialect, year = stated[-1].groups() if stated else ("c", str(needed))
+        others: list[str] = []
+        dialect, year = "c", str(needed)
+        for argument in Arguments.parse(args):
+            text = {"std": f"-std={argument.value}", "Xcompiler": argument.value}.get(
+                argument.option or "", ""
+            )
+            if stated := re.fullmatch(r"--?std=(c|gnu)\+\+(\w\w)", text):
+                dialect, year = stated.groups()
+            else:
+                others += argument.words
         number = int(year) if year.isdigit() else {"1z": 17, "2a": 20, "2b": 23, "2c": 26}.get(year, 14)
         return f"-std={dialect}++{year if needed <= number < 90 else needed}", others
 
@@ -207,12 +243,20 @@ class Recipe:
         command += [f"-L{folder}" for folder in folders if os.path.isdir(folder)]
         command += flags.linker.keep_args(kept) or [f"-l{name}" for name in ours]
         command += [f"-l{name}" for name in theirs]
+        is_linked_unasked = not module.compile_args["nvcc_dlink"] and "device-link.o" in map(
+            os.path.basename, objects
+        )
+        if is_linked_unasked and self.nvcc and any(self.nvcc.home.glob("lib*/libcudadevrt.a")):
+            command.append("-lcudadevrt")  # For kernels that launch kernels.
         command += flags.linker.rpath_args(self._rpaths(module, kept))
         extra, asked = _split_rpaths(extra)
         for folder in filter(self._may_be_rpath, ":".join([*module.rpaths, *asked]).split(":")):
             command += flags.linker.with_path("-rpath", folder)
         command += extra
-        return Step(command, output, [path for path in objects if not path.startswith("-")])
+        inputs = [path for path in objects if not path.startswith("-")]
+        return Step(
+            command, output, inputs, libraries=link_inputs(command, compilers.compiler("CXX").command)
+        )
 
     def _rpaths(self, module: Module, linked: list[str]) -> list[str]:
         flags = self.flags
@@ -252,13 +296,3 @@ def _is_cudas(library: str) -> bool:
     return library in ("cuda", "torch_cuda", "c10_cuda") or bool(
         libraries.component_of_library(f"lib{library}.so")
     )
-
-
-def _host_choices(args: list[str]) -> list[str]:
-    """Those of the project's nvcc arguments that decide whether the host compiler is accepted."""
-    chosen = []
-    for before, arg in zip(["", *args], args, strict=False):
-        is_option = re.match(r"-ccbin|--compiler-bindir|--?allow-unsupported-compiler", arg)
-        if is_option or before in ("-ccbin", "--compiler-bindir"):
-            chosen.append(arg)
-    return chosen

@@ -21,10 +21,8 @@ from provisioner.extension import (
     architectures,
     build_files,
     classes,
-    compilers,
     context,
     foreign,
-    gencode,
     process,
     toolkit,
 )
@@ -34,6 +32,8 @@ from provisioner.model.versions import dotted, full_version, release_numbers
 from provisioner.resolve import releases
 from provisioner.resolve.host import host_graphics, host_platform
 from provisioner.settings.architectures import VARIABLE, listed, parse_list
+from provisioner.toolchain import compilers, gencode
+from provisioner.toolchain.arguments import Arguments
 
 _NEXT_STEP = "Keep its use out of setup.py, or build with the real torch: `provision wheel --no-stand-in`."
 
@@ -267,7 +267,7 @@ def _cmake_prefix_path() -> str:
 
 
 def _gencode_args(cflags: list[str] | None = None) -> list[str]:
-    if process.is_only_describing() or gencode.split(cflags or []).choosing:
+    if process.is_only_describing() or Arguments.parse(cflags or []).only(*gencode.CHOOSING):
         return []
     with process.ending_setup_on_error():
         return gencode.as_args(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from provisioner import flow
 from provisioner.errors import Unavailable
 from provisioner.extension.build_files import declared_torch
-from provisioner.extension.context import reporter
+from provisioner.extension.context import current, reporter
 from provisioner.lock.lookup import project_lock
 from provisioner.model.flavour import Flavour
 from provisioner.model.versions import Identity, dotted, release_numbers
@@ -90,7 +90,11 @@ def choose_target(installed: Installed | None, cuda_required: bool, may_request:
             choice = replace(flow.choose(settings, reporter), source=f"the project's torch{declared}")
         plan, version, flavour = choice.plan.to_json(), choice.plan.version, choice.plan.flavour
         why = f"the installed torch {installed.identity}" if installed and followed else choice.source
-        why = why if own.comes_from("torch", Layer.DEFAULT) else own.origin("torch").shown
+        why = (
+            why
+            if own.comes_from("torch", Layer.DEFAULT)
+            else current().torch_origin or own.origin("torch").shown
+        )
         runtime = "pip's torch" if beside_torch else "the cache"
         reporter.note(f"building for torch {choice.plan} (from {why}), to run against {runtime}")
         if is_guess and "==" not in declared:

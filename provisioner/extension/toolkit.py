@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
-import shlex
-import sys
 from functools import cache
 from pathlib import Path
 
 from provisioner.errors import ProvisionError
-from provisioner.extension import architectures, compilers, context, gencode, process
+from provisioner.extension import architectures, context, process
 from provisioner.extension.nvcc import Nvcc, users_nvcc
+from provisioner.model.architecture import spelled
 from provisioner.settings.architectures import VARIABLE
+from provisioner.toolchain import compilers
+from provisioner.toolchain.launcher import in_front, write_script
 
 
 @cache
@@ -31,21 +30,20 @@ def for_headers() -> Nvcc | None:
 def expose(nvcc: Nvcc) -> Path:
     """Set the variables by which it is found, and that say what to compile for. Gives CUDA_HOME."""
     arch, now = process.target().arch, context.current()
-    home, listed = nvcc.home, ""
+    home, wanted = nvcc.home, None
     if arch or now.real_torch:  # With no list and no GPU, torch's helper fails.
         wanted = architectures.wanted(process.flags().plan, nvcc, arch)
-        listed = os.environ[VARIABLE] = gencode.spelled(wanted, ";")
+        os.environ[VARIABLE] = spelled(wanted, ";")
         if arch:
-            names = (f"{number}{suffix}{'' if ptx else '-real'}" for number, suffix, ptx in wanted)
-            os.environ["CUDAARCHS"] = ";".join(names)
-    # Without ninja, torch's helper has no way to be told of a launcher, so the wrapper runs that too.
-    launcher = compilers.nvcc_launcher() if now.real_torch and "PYTORCH_NVCC" not in os.environ else []
-    gpu = None if arch else architectures.only_gpu()
-    if now.workspace and (arch or gpu or launcher):
-        task = {"workspace": now.workspace, "arch": arch and listed, "gpu": gpu, "launcher": launcher}
-        home = _with_wrapped_nvcc(nvcc, Path(now.workspace), json.dumps(task))
-        if launcher:
-            os.environ.pop("CMAKE_CUDA_COMPILER_LAUNCHER", None)
+            os.environ["CUDAARCHS"] = ";".join(each.for_cmake for each in wanted)
+    if now.workspace:
+        # The script runs the launcher, since only there can a compiler cache be made sound.
+        launcher = [] if "PYTORCH_NVCC" in os.environ else compilers.nvcc_launcher()
+        gpu = None if arch else architectures.only_gpu()
+        command = in_front(launcher=launcher, wanted=arch and wanted, gpu=gpu, workspace=now.workspace)
+        home = _with_wrapped_nvcc(nvcc, Path(now.workspace), command)
+        context.update(nvcc_launcher=launcher)
+        os.environ["CMAKE_CUDA_COMPILER_LAUNCHER"] = ""
     put_first(home)
     return home
 
@@ -56,18 +54,7 @@ def put_first(home: Path) -> None:
     os.environ["PATH"] = os.pathsep.join((str(home / "bin"), os.environ.get("PATH", os.defpath)))
 
 
-def write_wrapper(script: Path, command: list[str], program: Path) -> None:
-    """ccache knows a compiler by its size and date, so the date stands for all that the script does."""
-    text = os.fsencode(f'#!/bin/sh\n# {program.stat().st_mtime_ns}\nexec {shlex.join(command)} "$@"\n')
-    script.parent.mkdir(parents=True, exist_ok=True)
-    script.unlink(missing_ok=True)
-    script.write_bytes(text)
-    script.chmod(0o755)
-    date = int(hashlib.sha256(text).hexdigest(), 16) % (1 << 30)
-    os.utime(script, (date, date))
-
-
-def _with_wrapped_nvcc(nvcc: Nvcc, workspace: Path, task: str) -> Path:
+def _with_wrapped_nvcc(nvcc: Nvcc, workspace: Path, command: list[str]) -> Path:
     """Links to the toolkit, but for nvcc itself: whatever runs it, we see its arguments first."""
     home = workspace / "cuda"
     if nvcc.home == home:
@@ -79,6 +66,5 @@ def _with_wrapped_nvcc(nvcc: Nvcc, workspace: Path, task: str) -> Path:
         is_shared = entry.parent.name == "bin" and str(entry.parent) in os.get_exec_path()
         if not os.path.lexists(link) and not is_shared:
             link.symlink_to(entry)
-    launcher = [sys.executable, "-I", "-m", "provisioner.extension.launcher", task]
-    write_wrapper(home / "bin/nvcc", [*launcher, str(nvcc.program)], nvcc.program)
+    write_script(home / "bin/nvcc", [*command, str(nvcc.program)])
     return home

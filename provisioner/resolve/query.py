@@ -132,7 +132,8 @@ class Query:
             return
         graphics = self.auto.graphics
         if problem := mismatch(plan.version, plan.flavour, plan.platform, graphics):
-            reporter.warn(f"{problem.text}. {remedy(problem, plan.version, plan.platform, graphics)}")
+            step = remedy(problem, plan.version, plan.platform, graphics, self.settings.source)
+            reporter.warn(f"{problem.text}. {step}")
 
     def warn_if_auto_gave_cpu(self, plan: Plan, reporter: Reporter) -> None:
         if (

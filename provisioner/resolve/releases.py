@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from provisioner.model.architecture import TEGRAS
 from provisioner.model.flavour import Flavour
 from provisioner.model.platform import X86_64, Platform
 from provisioner.model.versions import release_numbers
@@ -40,8 +41,6 @@ _ARCHITECTURES = (
     ((12, 8), "7.5 8.0 8.6 9.0 10.0 12.0", "8.0 9.0 10.0 12.0"),
     ((13, 0), "7.5 8.0 8.6 9.0 10.0 12.0", "8.0 9.0 10.0 11.0 12.0"),
 )
-# Jetson boards, which cannot run the code of the other GPUs of their generation.
-_JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7))
 _MINIMUM_DRIVERS = {11: "450.80.02", 12: "525.60.13", 13: "580"}
 
 
@@ -88,20 +87,22 @@ def mismatch(version: str, flavour: Flavour, platform: Platform, graphics: Graph
         )
     compiled = architectures(version, flavour, platform)
     for gpu in graphics.gpus:
-        if gpu.capability in _JETSONS:
+        if gpu.capability and 10 * gpu.capability[0] + gpu.capability[1] in TEGRAS:
             return Mismatch(f"{gpu} is a Jetson, which needs NVIDIA's own build of torch (see --archive)")
         if (has := gpu.capability) and not any(code[0] == has[0] and code[1] <= has[1] for code in compiled):
             return Mismatch(f"{flavour} has no code for {gpu}")
     return None
 
 
-def remedy(problem: Mismatch, version: str, platform: Platform, graphics: Graphics) -> str:
-    """Names the flavour that would do, in this release or else in the newest that has one."""
+def remedy(problem: Mismatch, version: str, platform: Platform, graphics: Graphics, source: str) -> str:
+    """Names the flavour that would do and that the `source` has, in this release or else in the newest."""
     choice = "--flavour cpu"
     for release in (version, *(f"2.{minor}" for minor in sorted(RELEASES, reverse=True))):
-        if usable := [
-            each for each in usual_flavours(release) if not mismatch(release, each, platform, graphics)
-        ]:
+        offered = usual_flavours(release)
+        if source == "index":  # Its aarch64 wheels are cpu builds up to 2.10.
+            has_cuda = platform.processor == X86_64 or release_numbers(release) >= (2, 11)
+            offered = [usual_index_flavour(release)] * has_cuda
+        if usable := [each for each in offered if not mismatch(release, each, platform, graphics)]:
             choice = f"--flavour {max(usable)}" + (f" --torch {release}" if release != version else "")
             break
     return f"Update the driver, or take {choice}." if problem.is_driver else f"Take {choice}."

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from typing import NamedTuple
 
 from provisioner.errors import UsageError
+from provisioner.model.architecture import Architecture, spelled
 from provisioner.settings.values import did_you_mean
 
 VARIABLE = "TORCH_CUDA_ARCH_LIST"
@@ -25,13 +25,8 @@ FAMILIES = {
     "hopper": "9.0+ptx",
     "blackwell": "10.0 12.0+ptx",
     "blackwell+tegra": "11.0",
+    "rubin": "10.7+ptx",
 }
-
-
-class Architecture(NamedTuple):
-    number: int  # 86 for compute capability 8.6
-    suffix: str = ""
-    ptx: bool = False
 
 
 def parse_list(text: str) -> list[Architecture]:
@@ -63,4 +58,4 @@ def setting(text: str) -> str:
         wanted = []
     if not wanted:
         raise ValueError(f"{text!r} names no architecture. Write native, 8.6, or a list such as 8.6,9.0+PTX.")
-    return ";".join(f"{number // 10}.{number % 10}{suffix}{'+PTX' * ptx}" for number, suffix, ptx in wanted)
+    return spelled(wanted, ";")

@@ -24,6 +24,8 @@ VARIABLES = (
         "UV_INDEX",
         "UV_DEFAULT_INDEX",
         "UV_NO_CONFIG",
+        "UV_NO_SOURCES",
+        "UV_NO_SOURCES_PACKAGE",
         "UV_INDEX_STRATEGY",
         "UV_TORCH_BACKEND",
     ),

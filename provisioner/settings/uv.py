@@ -81,6 +81,11 @@ class UvSettings:
     def _pinned(self, named: dict[str, Index]) -> dict[str, list[PinnedIndex]]:
         """A member's [tool.uv.sources] replace the workspace's. A uv.toml beside them does not hide them."""
         pinned: dict[str, list[PinnedIndex]] = {}
+        if self._first("no-sources") is True:
+            return pinned
+        passed_over = {
+            _canonical(name) for layer in self._layers for name in layer.table.get("no-sources-package", ())
+        }
         indexes = dict(
             _index(entry, layer.base)
             for layer in reversed(self._pyprojects)
@@ -88,8 +93,10 @@ class UvSettings:
         )
         for layer in reversed(self._pyprojects):
             for name, given in layer.table.get("sources", {}).items():
-                project = re.sub(r"[-_.]+", "-", name).lower()
-                if project != "torch" and not project.startswith(("nvidia-", "cuda-")):
+                project = _canonical(name)
+                if (
+                    project != "torch" and not project.startswith(("nvidia-", "cuda-"))
+                ) or project in passed_over:
                     continue
                 pinned[project] = []
                 for source in given if isinstance(given, list) else [given]:
@@ -119,6 +126,8 @@ class UvSettings:
             "extra-index-url": f"{variable('UV_INDEX', '')} {variable('UV_EXTRA_INDEX_URL', '')}".split(),
             "find-links": [link for link in variable("UV_FIND_LINKS", "").split(",") if link.strip()],
             "allow-insecure-host": variable("UV_INSECURE_HOST", "").split(),
+            "no-sources": values.boolean(variable("UV_NO_SOURCES") or "no") or None,
+            "no-sources-package": variable("UV_NO_SOURCES_PACKAGE", "").split(),
             "index-strategy": variable("UV_INDEX_STRATEGY") or None,
             "keyring-provider": variable("UV_KEYRING_PROVIDER") or None,
             "torch-backend": variable("UV_TORCH_BACKEND", "").strip(),
@@ -150,7 +159,7 @@ class UvSettings:
     @cached_property
     def _pyprojects(self) -> list[_Layer]:
         """The nearest project and, if it is a member of one, its workspace."""
-        found = self._pyproject_files() if self._may_search else iter(())
+        found = self._pyproject_files()
         if (file := next(found, None)) is None:
             return []
         own = self._read(file) or _Layer({}, file)
@@ -192,6 +201,10 @@ def _document(file: Path) -> dict[str, Any]:
         if file.name != "pyproject.toml":
             raise
         return {}
+
+
+def _canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def _glob(base: Path, pattern: str) -> list[Path]:

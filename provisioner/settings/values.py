@@ -28,7 +28,9 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
 
 def version(text: str) -> str:
     """A PEP 440 specifier: "==2.9.1" for v2.9.1, "==2.9.*" for 2.9, "" for the newest."""
-    text = re.sub(r"^(lib)?torch[-@]?", "", "".join(text.lower().split()))
+    text = re.sub(
+        r"^(lib)?torch[-@]?(?=v?\d|\W|$|installed|latest|newest)", "", "".join(text.lower().split())
+    )
     if text == INSTALLED:
         return text
     if text in ("latest", "newest", "*"):

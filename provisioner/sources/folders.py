@@ -14,7 +14,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from provisioner import libraries
-from provisioner.archive.folder import Folder
+from provisioner.archive.folder import Folder, record_digest
 from provisioner.errors import Unavailable, UsageError
 from provisioner.model.plan import FOLDER_SUFFIX, Artifact
 from provisioner.settings.unpacked import UnpackedTorch, installed_torch
@@ -106,7 +106,7 @@ class Folders:
 
 
 def _nvidia_wheel(project: str, distribution: importlib.metadata.Distribution) -> Local | None:
-    """Its RECORD stands for its contents, which are gigabytes. Nobody builds these for themselves."""
+    """Its RECORD stands for its libraries, which are gigabytes, until they are taken. People patch its headers."""
     files = _files_of(distribution)
     recorded = {
         str(file): file.hash.value
@@ -116,8 +116,12 @@ def _nvidia_wheel(project: str, distribution: importlib.metadata.Distribution) -
     if not files or not recorded.keys() <= files.keys():
         return None  # It has lost files, so the index's serves.
     build = Build(Version(distribution.version).public, None, parse_requirements(distribution.requires or ()))
+    recorded |= {name: record_digest(files[name]) for name in recorded if "/include/" in name}
     hashes = {name: f"{value} {files[name].stat().st_size}" for name, value in recorded.items()}
-    return _local(project, build, Folder(files, _digest(hashes)), Path(str(distribution.locate_file(""))))
+    folder = Folder(
+        files, _digest(hashes), unchecked={name: recorded[name] for name in recorded if "/lib/" in name}
+    )
+    return _local(project, build, folder, Path(str(distribution.locate_file(""))))
 
 
 def _local(project: str, build: Build, folder: Folder, path: Path) -> Local:

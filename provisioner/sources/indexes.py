@@ -66,6 +66,11 @@ class Indexes:
                 self._warn_of(index)
             yield links
 
+    def first_with(self, project: str) -> Index | None:
+        return next(
+            (index for index in self._in_reach(self._general()) if self._links((index, project))), None
+        )
+
     def _general(self) -> list[Index]:
         setup = self._setup
         if self._settings.index_url:

@@ -1,6 +1,7 @@
 """Tiny real ELF files, made with the compiler."""
 
 import re
+import struct
 import subprocess
 import tempfile
 from functools import cache
@@ -53,4 +54,20 @@ def loaded_by_the_real_loader(path, library_path=""):
     ]
     return [file for file in files if not file.name.startswith("ld-")], set(
         re.findall(r"(\S+) => not found", output)
+    )
+
+
+def fatbin(*names):
+    """C source for a section of GPU code. Names are such as sm_90a, compute_90 and, with no function, empty_52."""
+    images = b""
+    for name in names:
+        kind, number, suffix = re.fullmatch(r"(\w+)_(\d+)([af]?)", name).groups()
+        code = (b"\x7fELF" + b".text.k" * (kind == "sm")).ljust(16, b"\0") if kind != "compute" else bytes(16)
+        flags = {"a": 1 << 20, "f": 1 << 21, "": 0}[suffix]
+        images += (
+            struct.pack("<H2xIQ12xI8xQ16x", 1 if kind == "compute" else 2, 64, 16, int(number), flags) + code
+        )
+    data = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(images)) + images
+    return (
+        f'__attribute__((used, section(".nv_fatbin"))) unsigned char code[] = {{{",".join(map(str, data))}}};'
     )

@@ -5,16 +5,16 @@ import io
 import os
 import shutil
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-import provisioner
 from support.archives import nvidia_wheel, nvidia_wheels, torch_wheel, wheel
 from support.builds import script
-from support.commands import run
+from support.commands import REPOSITORY, run
 
 # The default suite has no real nvcc; tests/real does. This one logs its arguments and runs c++.
 FAKE_NVCC = r"""#!/bin/sh
@@ -22,8 +22,9 @@ case $1 in
   --version | -V) echo 'Cuda compilation tools, release 13.0, V13.0.88'; exit ;;
   --list-gpu-arch) printf 'compute_%s\n' 75 80 86 89 90 100 110 120; exit ;;
 esac
+case "$*" in *" --dryrun") echo '#$ true -E pass -o "file"' >&2; exit ;; esac
 [ -z "$NVCC_SAYS" ] || { echo "$NVCC_SAYS"; exit 1; }
-echo "$@" >> "$NVCC_LOG"
+case " $* " in *" -E "*) ;; *) echo "$@" >> "$NVCC_LOG" ;; esac
 case "$*" in *-dlink*) for last; do :; done; exec c++ -x c++ -c /dev/null -o "$last" ;; esac
 for word; do
   shift
@@ -103,19 +104,30 @@ ctypes.CDLL(f"{__path__[0]}/lib/libtorch_python.so")
 
 
 def build_requirements(folder):
-    """Wheels that lead an isolated build to the packages of this environment."""
-    places = (Path(provisioner.__file__).parents[1], sysconfig.get_path("purelib"))
-    path_file = f"import sys; sys.path += {[str(place) for place in places]!r}\n"
-    for name in ("libtorch-provisioner", "setuptools", "wheel", "packaging", "numpy", "ninja", "psutil"):
-        version = importlib.metadata.version(name) if name == "setuptools" else "1"
-        info = f"{name.replace('-', '_')}-{version}.dist-info"
-        members = {f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"}
-        if name in ("libtorch-provisioner", "setuptools"):
-            members[f"{info}/entry_points.txt"] = importlib.metadata.distribution(name).read_text(
-                "entry_points.txt"
-            )
-            members[f"{name}.pth"] = path_file
-        wheel(name, version, members, tag="py3-none-any").save(folder)
+    """A wheel for each package that a build may ask for. It leads to this environment's copy of that one alone."""
+    wheel("numpy", "1", {}, tag="py3-none-any").save(folder)
+    names = ["libtorch-provisioner", "setuptools", "wheel", "packaging", "ninja", "psutil"]
+    for name in names:  # The list grows as it is walked.
+        installed = importlib.metadata.distribution(name)
+        needs = [
+            Requirement(each.name + str(each.specifier))
+            for each in map(Requirement, installed.requires or ())
+            if not each.marker or each.marker.evaluate({"extra": "socks" * (name == "httpx")})
+        ]
+        names += {canonicalize_name(each.name) for each in needs} - set(names)
+        tops = {file.parts[0] for file in installed.files if ".dist-info" not in file.parts[0]} - {
+            "..",
+            "__pycache__",
+        }
+        places = [REPOSITORY / "provisioner"] if name == names[0] else map(installed.locate_file, tops)
+        (own := folder / "packages" / name).mkdir(parents=True)
+        for place in places:
+            (own / place.name).symlink_to(place)
+        info = f"{name.replace('-', '_')}-{installed.version}.dist-info"
+        members = {f"{name}.pth": f"{own}\n"}
+        if name in (names[0], "setuptools"):
+            members[f"{info}/entry_points.txt"] = installed.read_text("entry_points.txt")
+        wheel(name, installed.version, members, requires=needs, tag="py3-none-any").save(folder)
     return folder
 
 

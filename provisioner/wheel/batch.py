@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from provisioner.emit.environment import as_variables
 from provisioner.errors import ProvisionError, UsageError, explaining_os_errors
-from provisioner.extension import progress, workspace
-from provisioner.extension.finishing import Finished, finish
-from provisioner.extension.interpreter import Interpreter
-from provisioner.extension.isolated import BuildEnvironment, BuildFailed, Config
-from provisioner.extension.pips import Pip
-from provisioner.extension.real_torch import RealTorch, distribution_version
-from provisioner.extension.sdists import source_folder
-from provisioner.extension.sources import Source
+from provisioner.extension.architectures import host_gpus
 from provisioner.extension.wheels import refuse_stubs
 from provisioner.report import Reporter
-from provisioner.settings.model import Settings
+from provisioner.settings.architectures import parse_list
+from provisioner.settings.model import OPTIONS, Settings
+from provisioner.system.processes import contained, unwinding_on_signals
+from provisioner.system.turns import turn_at
+from provisioner.wheel import workspace
+from provisioner.wheel.destination import deliver
+from provisioner.wheel.failure import BuildFailed
+from provisioner.wheel.finishing import finish
+from provisioner.wheel.interpreter import Interpreter
+from provisioner.wheel.isolated import BuildEnvironment, Config
+from provisioner.wheel.leftovers import hidden_in
+from provisioner.wheel.pips import Pip
+from provisioner.wheel.real_torch import RealTorch, distribution_version
+from provisioner.wheel.sdists import source_folder
+from provisioner.wheel.sources import Source
 
 
 class Built(NamedTuple):
@@ -31,6 +38,7 @@ class Built(NamedTuple):
     torch: str | None
     requires: str | None
     real_torch: bool
+    architectures: list[str]
 
 
 class Failed(NamedTuple):
@@ -53,37 +61,48 @@ class Batch:
     reporter: Reporter
 
     def build(self, sources: Sequence[Source]) -> Iterator[Built | Failed]:
-        with workspace.reserved() as root:
+        locks: list[int] = []
+        with unwinding_on_signals(), self._explaining(), workspace.reserved(locks) as root:
             real = RealTorch(self.interpreter, self.pip, root, self.reporter)
             for number, source in enumerate(sources, 1):
                 if len(sources) > 1:
                     self.reporter.note(f"Building {source.label} ({number} of {len(sources)})")
                 with workspace.emptied(root / "project") as folder:
-                    outcome = self._outcome(source, folder, real)
+                    outcome = self._outcome(source, folder, real, locks)
                 yield outcome
 
-    def _outcome(self, source: Source, folder: Path, real: RealTorch) -> Built | Failed:
+    def _explaining(self) -> AbstractContextManager[None]:
+        return workspace.explaining_lack_of_space(self.settings.cache_dir)
+
+    def _outcome(self, source: Source, folder: Path, real: RealTorch, locks: list[int]) -> Built | Failed:
         try:
-            with explaining_os_errors():
-                environment = self._environment(source, folder)
+            with explaining_os_errors(), self._explaining(), ExitStack() as stack:
+                with contained(locks):
+                    project = source_folder(source, folder, self.settings, self.pip, self.reporter)
+                turn = stack.enter_context(turn_at(project, self.reporter))
+                stack.enter_context(hidden_in(project))
+                stack.enter_context(contained([*locks, *turn]))
+                environment = self._environment(project, folder)
                 try:
-                    return self._built(source, environment, folder, real)
-                except BuildFailed:
+                    with self._explaining():
+                        return self._built(source, environment, folder, real)
+                except BuildFailed as failure:
                     log = environment.watch.keep_log(source.label.rstrip("/").rpartition("/")[2])
-                    return Failed(source.label, _explained(source, environment.watch, log), log)
+                    error = failure.explained(source.label, log, environment.notes.all("lacking"))
+                    return Failed(source.label, error, log)
         except ProvisionError as error:
             return Failed(source.label, error, None)
 
-    def _environment(self, source: Source, folder: Path) -> BuildEnvironment:
+    def _environment(self, project: Path, folder: Path) -> BuildEnvironment:
         settings = self.settings
-        project = source_folder(source, folder, settings, self.pip, self.reporter)
         # A folder has its own settings. An sdist is unpacked elsewhere, and is given ours.
         is_unpacked = project.is_relative_to(folder)
         if is_unpacked and settings.lock_path.exists():
             shutil.copyfile(settings.lock_path, project / settings.lock_path.name)
         variables = as_variables(settings, from_file=is_unpacked)
+        origin = settings.origin("torch").shown if OPTIONS["torch"].variable in variables else None
         return BuildEnvironment(
-            project, folder, self.interpreter, self.pip, variables, self.requirements, self.reporter
+            project, folder, self.interpreter, self.pip, variables, self.requirements, self.reporter, origin
         )
 
     def _built(self, source: Source, environment: BuildEnvironment, folder: Path, real: RealTorch) -> Built:
@@ -92,8 +111,10 @@ class Batch:
         if not why:
             try:
                 wheel = environment.build_wheel(config)
-            except BuildFailed:
-                lacking = notes.last("lacking")
+            except BuildFailed as failure:
+                lacking = next(
+                    (name for name in notes.all("lacking") if f"{name} is not in" in failure.reason), None
+                )
                 if not lacking or self.stand_in or environment.target().runtime != "torch":
                     raise
                 why = f"The build failed after asking for {lacking}, which the stand-in for torch lacks"
@@ -113,23 +134,11 @@ class Batch:
             environment.use_real_torch(site)
             wheel = environment.build_wheel(config)
         refuse_stubs(wheel)
-        finished, torch = Finished(wheel, None), None
-        if notes.last("target"):
-            target = environment.target()
-            exact = distribution_version(target, self.interpreter.sites) if self.exact_torch else None
-            finished = finish(wheel, target, folder, exact, self.reporter)
-            torch = f"{target.version}+{target.flavour}"
-        path = Path(shutil.move(finished.wheel, self.destination / finished.wheel.name))
-        return Built(source.label, path, torch, finished.requirement, real_torch=bool(why))
-
-
-def _explained(source: Source, watch: progress.Watch, log: Path) -> ProvisionError:
-    reason, ending = progress.first_error(watch.lines()), progress.last_words(watch.lines())
-    # Our own errors come last, with their next step. setuptools' and Python's need the lines above them.
-    if ours := re.search(r"(?ms)^error: (?!command |\[Errno).*", ending):
-        ending = ours[0].removeprefix("error: ")
-        reason = reason and f"{reason}\n{ending.splitlines()[-1]}" if "did not compile" in ending else reason
-    step = f"The full log is {log}"
-    if not reason and re.search(r"No module named '(?!torch\b)", ending):
-        step = f"Name the package that has this module with --build-requirement. {step}"
-    return ProvisionError(f"{source.label} did not build:\n{reason or ending}", step)
+        target = environment.target() if notes.last("target") else None
+        exact = distribution_version(target, self.interpreter.sites) if target and self.exact_torch else None
+        arch = target.arch if target else self.settings.arch
+        gpus = host_gpus() if arch == "native" else [each.number for each in parse_list(arch or "")]
+        finished = finish(wheel, target, folder, exact, gpus, self.reporter)
+        path = deliver(finished.wheel, self.destination)
+        torch = f"{target.version}+{target.flavour}" if target else None
+        return Built(source.label, path, torch, finished.requirement, bool(why), finished.architectures)

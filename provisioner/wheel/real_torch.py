@@ -5,8 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 from provisioner.errors import ProvisionError, Unavailable
-from provisioner.extension.interpreter import Interpreter
-from provisioner.extension.pips import Pip
 from provisioner.extension.target import Target, installed_in
 from provisioner.model.plan import Plan
 from provisioner.report import Reporter, human_size
@@ -14,6 +12,8 @@ from provisioner.sources.connect import connect
 from provisioner.sources.offers import preferred
 from provisioner.sources.pages import join
 from provisioner.sources.pytorch import SITE, is_nightly
+from provisioner.wheel.interpreter import Interpreter
+from provisioner.wheel.pips import Pip
 
 
 class RealTorch:

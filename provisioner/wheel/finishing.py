@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -25,26 +26,46 @@ from provisioner.extension.target import Target
 from provisioner.extension.wheels import Pin, pin_for, report_missing_cuda
 from provisioner.report import Reporter
 from provisioner.store.cache import Cache
+from provisioner.wheel.device_code import checked_code
 
 
 class Finished(NamedTuple):
     wheel: Path
     requirement: str | None
+    architectures: list[str]
 
 
-def finish(wheel: Path, target: Target, workspace: Path, exact: str | None, reporter: Reporter) -> Finished:
+def finish(
+    wheel: Path,
+    target: Target | None,
+    workspace: Path,
+    exact: str | None,
+    gpus: list[int],
+    reporter: Reporter,
+) -> Finished:
     """`exact` is the one version of torch to allow, as installers know it."""
-    notes = Notes(workspace)
-    _wheel_tool("unpack", "--dest", workspace / "unpacked", wheel)
-    (tree,) = (workspace / "unpacked").iterdir()
+    notes, tree = Notes(workspace), workspace / "unpacked"
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        has_binaries = any(archive.open(name).read(4) == b"\x7fELF" for name in names)
+    if not target and not has_binaries:
+        return Finished(wheel, None, [])
+    _wheel_tool("unpack", "--dest", tree, wheel)
+    (tree,) = tree.iterdir()
     binaries = dict(_binaries(tree))
+    architectures = checked_code(binaries, gpus, reporter)
+    if not target:
+        return Finished(wheel, None, architectures)
     if notes.last("has_kernels") and not notes.last("cuda_checked") and not _has_device_code(tree):
-        report_missing_cuda("The wheel has no CUDA code", target, reporter)
+        if not binaries and any(name.endswith(".cu") for name in names):
+            reporter.warn("the wheel has its .cu files as data, and nothing that is compiled.")
+        else:
+            report_missing_cuda("The wheel has no CUDA code", target, reporter)
     # pybind11 modules may leave torch's symbols open, and link nothing.
     users = [path for path, elf in binaries.items() if _links_torch(elf) or _names_torchs_classes(path)]
     stable = notes.last("stable_abi")
     if not users and stable is None:
-        return Finished(wheel, None)
+        return Finished(wheel, None, architectures)
     if stable is None:
         stable = [_stable_abi_by_cmake(Path(target.folder), users)]
     pin = pin_for(target, [(each[0], each[1]) if each else None for each in stable])
@@ -63,7 +84,7 @@ def finish(wheel: Path, target: Target, workspace: Path, exact: str | None, repo
         _label(tree, pin.label)
     (workspace / "finished").mkdir()
     _wheel_tool("pack", "--dest-dir", workspace / "finished", tree)
-    return Finished(next((workspace / "finished").iterdir()), requirement)
+    return Finished(next((workspace / "finished").iterdir()), requirement, architectures)
 
 
 def _wheel_tool(*arguments: str | Path) -> None:

@@ -13,9 +13,8 @@ from packaging.requirements import Requirement
 from packaging.utils import InvalidSdistFilename, canonicalize_name, parse_sdist_filename
 from packaging.version import InvalidVersion, Version
 
+from provisioner.archive.sdist import unpack_sdist
 from provisioner.errors import IntegrityError, ProvisionError, Unavailable, UsageError
-from provisioner.extension.pips import Pip
-from provisioner.extension.sources import WHAT_IT_TAKES, Source
 from provisioner.model.plan import PLAIN_NAME, Artifact
 from provisioner.report import Reporter
 from provisioner.settings.model import Settings
@@ -24,6 +23,8 @@ from provisioner.sources.connect import connect
 from provisioner.sources.offers import Link
 from provisioner.transfer.http import OFFLINE_STEP
 from provisioner.urls import file_name, is_local, local_path
+from provisioner.wheel.pips import Pip
+from provisioner.wheel.sources import WHAT_IT_TAKES, Source
 
 _ALGORITHMS = ("md5", "sha1", "sha224", "sha256", "sha384", "sha512")
 
@@ -41,7 +42,7 @@ def source_folder(source: Source, scratch: Path, settings: Settings, pip: Pip, r
     else:
         sdist = local_path(url) if is_local(url) else _download(source, scratch, settings, reporter)
         _check_digest(source, sdist)
-        root = _unpack(sdist, scratch / "source", pip)
+        root = _unpack(sdist, scratch / "source")
     inner = _fragment(url).get("subdirectory", [""])[0]
     path = root / inner
     if not path.resolve().is_relative_to(root.resolve()) or not path.is_dir():
@@ -120,10 +121,12 @@ def _check_digest(source: Source, sdist: Path) -> None:
             )
 
 
-def _unpack(sdist: Path, folder: Path, pip: Pip) -> Path:
-    if problem := pip.ask(sys.executable, "unpack", str(sdist), str(folder))[1]:
+def _unpack(sdist: Path, folder: Path) -> Path:
+    try:
+        unpack_sdist(sdist, folder)
+    except ValueError as error:
         raise IntegrityError(
-            f"{sdist.name.removeprefix('sdist-')} is not a sound sdist: {problem.splitlines()[0]}",
-            WHAT_IT_TAKES,
-        )
+            f"{sdist.name.removeprefix('sdist-')} is not a sound sdist: {error}.",
+            "Get it again, or build from the project's git URL.",
+        ) from None
     return folder

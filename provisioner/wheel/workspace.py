@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,11 +14,12 @@ from pathlib import Path
 from provisioner.emit.scratch import private_folder
 from provisioner.errors import ProvisionError
 from provisioner.store import flock
+from provisioner.wheel.destination import CannotDeliver
 
 
 @contextmanager
-def reserved() -> Iterator[Path]:
-    """The first that no other run holds."""
+def reserved(locks: list[int] | None = None) -> Iterator[Path]:
+    """The first that no other run holds. Its lock is added to `locks`."""
     try:
         parent = private_folder().resolve()
         is_usable = flock.locks_work(parent)
@@ -30,9 +32,27 @@ def reserved() -> Iterator[Path]:
     for number in count():
         with open(parent / f"wheel-{number}.lock", "ab") as lock:
             if flock.try_lock(lock.fileno()):
+                if locks is not None:
+                    locks.append(lock.fileno())
                 with emptied(parent / f"wheel-{number}") as folder:
                     yield folder
                 return
+
+
+@contextmanager
+def explaining_lack_of_space(cache_dir: Path) -> Iterator[None]:
+    """A full temporary folder breaks whichever tool writes next, and each has its own advice."""
+    try:
+        yield
+    except (ProvisionError, OSError) as error:
+        said = "\n".join(map(str, (error, getattr(error, "reason", ""), error.__cause__)))
+        is_full = re.search("No space left on device|Disk quota exceeded", said)
+        if isinstance(error, CannotDeliver) or not is_full or f"{cache_dir}/" in said:
+            raise
+        raise ProvisionError(
+            f"The temporary folder {tempfile.gettempdir()} is full.",
+            "Free some space there, or set TMPDIR to a larger folder.",
+        ) from None
 
 
 @contextmanager

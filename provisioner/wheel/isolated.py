@@ -20,17 +20,23 @@ from provisioner.errors import ProvisionError
 from provisioner.extension import build_files, progress
 from provisioner.extension.backend import SITE, without_torch
 from provisioner.extension.context import PREFIX, Context
-from provisioner.extension.interpreter import Interpreter
 from provisioner.extension.notes import Notes
-from provisioner.extension.pips import Pip
 from provisioner.extension.target import Target
 from provisioner.report import Reporter
+from provisioner.toolchain.caching import for_caches
+from provisioner.wheel.failure import BuildFailed
+from provisioner.wheel.interpreter import Interpreter
+from provisioner.wheel.pips import Pip
 
 # They are for the project's authors. Once, since changing the filters for a while is not safe in threads.
 warnings.filterwarnings("ignore", category=BuildBackendWarning)
 
 Config = Mapping[str, str | Sequence[str]]
 
+_RUNNER = """import sys
+sys.path = [folder for folder in sys.path if folder]
+from provisioner.extension.inside.runner import main
+main()"""
 _ENTRY_POINTS = "[setuptools.finalize_distribution_options]\nprovisioner = provisioner.entry_point:attach\n"
 # Projects that need torch are built without isolation, and so forget to declare what comes with it.
 _TAKEN_FOR_GRANTED = ("setuptools", "wheel", "packaging", "numpy", "ninja", "psutil")
@@ -40,10 +46,6 @@ _REMEDIES = {
     "pybind11": r"No module named '?pybind11|configuration file provided by \"pybind11\"|Findpybind11\.cmake",
     "cython": r"(?i)(No module named|requires?|install)\W+cython",
 }
-
-
-class BuildFailed(ProvisionError):
-    """The project's own backend failed. The reason is in the log."""
 
 
 class BuildEnvironment:
@@ -56,6 +58,7 @@ class BuildEnvironment:
         variables: Mapping[str, str],
         requirements: Sequence[str],
         reporter: Reporter,
+        torch_origin: str | None,
     ) -> None:
         self._source, self._workspace, self._pip, self._reporter = source, workspace, pip, reporter
         self._chosen = list(requirements)
@@ -66,23 +69,29 @@ class BuildEnvironment:
         root = workspace / "environment"
         self._python, self._site = root / "bin/python", interpreter.make_environment(root)
         self._supply_hook()
-        # A fresh build/lib, so that nothing from a build for another flavour gets into the wheel.
-        (workspace / "build.cfg").write_text(
-            f"[build]\nbuild_lib = {str(workspace / 'lib').replace('%', '%%')}\n"
+        # Backends are told to build here, where there is nothing from another run.
+        self._build = workspace / "build"
+        base = str(self._build).replace("%", "%%")
+        (workspace / "build.cfg").write_bytes(
+            os.fsencode(
+                f"[build]\nbuild_base = {base}\nbuild_lib = {base}/lib\n[egg_info]\negg_base = {base}\n"
+            )
         )
         self._context = Context(
             unmodified=True,
             service_python=sys.executable,
             target_sites=interpreter.sites,
             workspace=str(workspace),
+            torch_origin=torch_origin,
         )
         self._variables = {
             **_compiler_cache(workspace if source.is_relative_to(workspace) else source),
-            **os.environ,
+            **for_caches(os.environ),
             **variables,
             "PATH": os.pathsep.join((str(root / "bin"), os.environ.get("PATH", os.defpath))),
             "VIRTUAL_ENV": str(root),  # CMake looks there first for Python.
             "DIST_EXTRA_CONFIG": str(workspace / "build.cfg"),
+            "SKBUILD_BUILD_DIR": str(self._build / "cmake").replace("{", "{{").replace("}", "}}"),
             "PYTHONUNBUFFERED": "1",
         }
         self._variables.pop("NINJA_STATUS", None)
@@ -90,7 +99,7 @@ class BuildEnvironment:
     def target(self) -> Target:
         """The torch that the build is for. It is chosen now, unless the build has done that."""
         if not self.notes.last("target") and self._run(self._prepared([])):
-            raise BuildFailed("No torch could be chosen.")
+            raise BuildFailed(self.watch, [])
         return Target(**self.notes.last("target"))
 
     def use_real_torch(self, site: Path) -> None:
@@ -102,13 +111,12 @@ class BuildEnvironment:
         while True:
             try:
                 return self._attempt(config)
-            except BuildFailed:
-                said = "\n".join(self.watch.lines())
+            except BuildFailed as failure:
                 taken = set(map(_name_of, self._chosen))
                 remedies = [
                     remedy
                     for remedy, symptom in _REMEDIES.items()
-                    if _name_of(remedy) not in taken and re.search(symptom, said)
+                    if _name_of(remedy) not in taken and re.search(symptom, failure.reason)
                 ]
                 if not remedies:
                     raise
@@ -118,7 +126,8 @@ class BuildEnvironment:
                 self._chosen += remedies
 
     def _attempt(self, config: Config) -> Path:
-        shutil.rmtree(self._workspace / "lib", ignore_errors=True)
+        shutil.rmtree(self._build, ignore_errors=True)
+        self._build.mkdir()
         try:
             builder = build.ProjectBuilder(self._source, str(self._python), self._run_hook)
             if not self._installed:
@@ -128,11 +137,13 @@ class BuildEnvironment:
             self._install(builder.get_requires_for_build("wheel", config))
             return Path(builder.build("wheel", self._workspace / "wheel", config))
         except build.BuildBackendException as error:
+            if isinstance(error.exception, OSError):
+                raise error.exception from None
             if not isinstance(error.exception, subprocess.CalledProcessError):
                 raise ProvisionError(
                     f"Its backend cannot be used: {error}", "Add what it needs with --build-requirement."
                 ) from None
-            raise BuildFailed("The build failed.") from None
+            raise BuildFailed(self.watch, self.notes.last("ending") or []) from None
         except (build.BuildException, build.BuildSystemTableValidationError) as error:
             raise ProvisionError(
                 f"{self._source.name} cannot be built: {error}", "Correct its pyproject.toml."
@@ -152,6 +163,8 @@ class BuildEnvironment:
     def _run_hook(
         self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
     ) -> None:
+        self.notes.add("ending", [])
+        cmd = [cmd[0], "-c", _RUNNER, *cmd[1:]]
         # Elsewhere the stand-in prepares, when setup.py imports it.
         if self._context.real_torch or build_files.cmake_uses_torch(self._source):
             cmd = self._prepared(cmd)
@@ -205,7 +218,7 @@ class BuildEnvironment:
 
 def _compiler_cache(base: Path) -> dict[str, str]:
     """Defaults, which the user's own variables replace."""
-    variables = {"CCACHE_BASEDIR": str(base), "CCACHE_NOHASHDIR": "1"}
+    variables = {} if "$" in str(base) else {"CCACHE_BASEDIR": str(base)}  # ccache would expand it.
     launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER" for language in ("C", "CXX", "CUDA")]
     has_own = any(name in os.environ for name in launchers) or any(
         re.search(r"(cache|distcc|icecc) ", os.environ.get(name, "")) for name in ("CC", "CXX")

@@ -11,10 +11,10 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from provisioner.errors import UsageError
-from provisioner.extension.interpreter import Interpreter
-from provisioner.extension.pips import Pip
 from provisioner.extension.target import installed_in
 from provisioner.urls import shown
+from provisioner.wheel.interpreter import Interpreter
+from provisioner.wheel.pips import Pip
 
 WHAT_IT_TAKES = (
     "Give a project's folder, an sdist, name==version, or a URL such as git+https://HOST/PATH@REVISION."

@@ -46,8 +46,12 @@ def compiler(variable: str) -> Compiler:
     return Compiler(words[:split] or words_of(f"CMAKE_{language}_COMPILER_LAUNCHER"), words[split:])
 
 
+def is_cache(launcher: list[str]) -> bool:
+    return any(os.path.basename(word) in ("ccache", "sccache") for word in launcher)
+
+
 def nvcc_launcher() -> list[str]:
-    shared = [word for word in compiler("CXX").launcher if os.path.basename(word) in ("ccache", "sccache")]
+    shared = [word for word in compiler("CXX").launcher if is_cache([word])]
     return words_of("CMAKE_CUDA_COMPILER_LAUNCHER") or shared
 
 

@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,8 +41,9 @@ class Interpreter(NamedTuple):
 
     def make_environment(self, root: Path) -> Path:
         """An empty one. Gives its site-packages."""
-        if subprocess.run([self.program, "-m", "venv", "--without-pip", root], stdout=sys.stderr).returncode:
-            raise ProvisionError(
-                f"{self.program} cannot make a virtual environment.", "The reason is in the output above."
-            )
+        command = [self.program, "-I", "-m", "venv", "--without-pip", str(root)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            said = (result.stdout + result.stderr).strip()
+            raise ProvisionError(f"{self.program} cannot make a virtual environment: {said}")
         return next(root.glob("lib/*/site-packages"))

@@ -1,4 +1,4 @@
-"""What only pip knows: its requirement files, its version control URLs, and how it unpacks an sdist.
+"""What only pip knows: its requirement files and its version control URLs.
 
 Its command line would run each setup.py to answer, so this calls pip's modules, in a process of their own.
 """
@@ -8,9 +8,6 @@ from __future__ import annotations
 import json
 import logging.config  # noqa: F401  pip's own entry point imports it for the rest of pip.
 import sys
-import tarfile
-import zipfile
-import zlib
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -56,14 +53,6 @@ def check_out(url: str, folder: str) -> None:
     if backend is None:
         raise ValueError(f"pip does not know {url.partition(':')[0]} URLs.")
     backend.obtain(folder, url=_pip("utils.misc").hide_url(url), verbosity=0)
-
-
-def unpack(archive: str, folder: str) -> None:
-    """Without its top folder."""
-    try:
-        _pip("utils.unpacking").unpack_file(archive, folder)
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(str(error)) from None
 
 
 def _pip(module: str) -> Any:

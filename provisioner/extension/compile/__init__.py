@@ -1,0 +1,1 @@
+"""From the sources of a module to commands, and running them."""

@@ -1,0 +1,1 @@
+"""Compilers and their launchers, nvcc and its command line, and GPU architectures."""

@@ -1,0 +1,1 @@
+"""`provision wheel`: get the source, prepare, build, finish."""
