@@ -32,8 +32,9 @@ def run_nvcc(launcher: list[str], nvcc: str, args: list[str]) -> None:
     names = list(map(os.path.basename, launcher))
     if not arguments.makes_objects or arguments.only("dryrun") or ("sccache" in names and _is_old(launcher)):
         launcher = []
-    elif "ccache" in names:
-        args = [word for each in arguments for word in _for_ccache(each)]
+    if "ccache" in names or "sccache" in names:
+        args = [word for each in arguments for word in _for_a_cache(each)]
+    if launcher and "ccache" in names:
         if fingerprint := _fingerprint(nvcc, args):
             file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  It must outlast the exec.
             file.write(fingerprint)
@@ -48,8 +49,8 @@ def run_nvcc(launcher: list[str], nvcc: str, args: list[str]) -> None:
     os.execvpe(command[0], command, environment)
 
 
-def _for_ccache(argument: Argument) -> tuple[str, ...]:
-    """It caches nothing beside the long names of these, which torch's helper writes."""
+def _for_a_cache(argument: Argument) -> tuple[str, ...]:
+    """They cache nothing beside the long names of these, which torch's helper writes."""
     short = {"MD": ("-MD",), "MMD": ("-MMD",), "MF": ("-MF", argument.value)}
     return short.get(argument.option or "", argument.words)
 
