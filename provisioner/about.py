@@ -2,5 +2,5 @@
 
 DISTRIBUTION = "libtorch-provisioner"
 VERSION = "0.2.0"
-# What the processes of one build tell each other: see extension/context.py.
-CONTEXT_VARIABLE = "_PROVISION_BUILD"
+# It holds the BuildSpec that a build's Python starts with.
+SPEC_VARIABLE = "_PROVISION_BUILD"

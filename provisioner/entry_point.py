@@ -3,11 +3,11 @@
 import os
 import sys
 
-from provisioner.about import CONTEXT_VARIABLE
+from provisioner.about import SPEC_VARIABLE
 
 
 def attach(distribution: object) -> None:
-    if "provisioner.extension.classes" in sys.modules or CONTEXT_VARIABLE in os.environ:
-        from provisioner.extension.metadata import wrap_commands
+    if "provisioner.extension.inside.classes" in sys.modules or SPEC_VARIABLE in os.environ:
+        from provisioner.extension.inside.distribution import wrap_commands
 
         wrap_commands(distribution)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import cache
 
 
 class Reporter:
@@ -43,6 +44,14 @@ class LineReporter(Reporter):
     def expect(self, filename: str, size: int) -> None:
         if size >= 20_000_000:
             self.note(f"Downloading {filename} ({human_size(size)})")
+
+
+class EachOnce(Reporter):
+    """Passes everything on, but no message a second time."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        vars(self).update(detail=reporter.detail, expect=reporter.expect, advance=reporter.advance)
+        vars(self).update(note=cache(reporter.note), warn=cache(reporter.warn))
 
 
 def printable(text: str) -> str:

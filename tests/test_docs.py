@@ -82,7 +82,7 @@ def test_the_docs_show_the_examples_as_they_are():
 
 
 def test_each_guarantee_has_its_test_and_each_message_its_source():
-    tests = "".join(path.read_text() for path in REPOSITORY.glob("tests/test_*.py"))
+    tests = "".join(path.read_text() for path in REPOSITORY.glob("tests/**/test_*.py"))
     assert [
         name for name in re.findall(r"`(test_\w+)`", page("guarantees")) if f"def {name}(" not in tests
     ] == []

@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import subprocess
-import sysconfig
 from pathlib import Path
 
 from provisioner.bundle.contents import BundleContents
+from provisioner.elf.patchelf import find_patchelf, set_rpath
 from provisioner.elf.reader import read_elf
 from provisioner.errors import ProvisionError
 from provisioner.model.versions import dotted
@@ -21,7 +20,7 @@ RECEIPT = "provision-bundle.json"
 
 
 def write_bundle(contents: BundleContents, folder: Path) -> None:
-    patchelf = _find_patchelf()
+    find_patchelf("A bundle")
     _require_ours(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     sources = {*contents.own.values(), *contents.vendor.values(), *contents.models.values()}
@@ -32,7 +31,7 @@ def write_bundle(contents: BundleContents, folder: Path) -> None:
             (scratch / "new" / part).mkdir(parents=True)
         with in_use(contents.prefix):
             _copy_vendors(contents, contents.prefix, scratch / "new")
-        _copy_all_own(patchelf, contents.own, scratch / "new")
+        _copy_all_own(contents.own, scratch / "new")
         for place, source in contents.models.items():
             (scratch / "new" / place).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, scratch / "new" / place)
@@ -42,16 +41,6 @@ def write_bundle(contents: BundleContents, folder: Path) -> None:
         (scratch / "new").rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _find_patchelf() -> str:
-    program = shutil.which("patchelf", path=sysconfig.get_path("scripts")) or shutil.which("patchelf")
-    if program is None:
-        raise ProvisionError(
-            "A bundle needs patchelf.",
-            "Install our extra, as in `pip install '.[bundle]'`, or `pip install patchelf`.",
-        )
-    return program
 
 
 def _require_ours(folder: Path) -> None:
@@ -94,30 +83,22 @@ def _copy_vendors(contents: BundleContents, prefix: Path, root: Path) -> None:
         )
 
 
-def _copy_all_own(patchelf: str, own: dict[str, Path], root: Path) -> None:
+def _copy_all_own(own: dict[str, Path], root: Path) -> None:
     """A library's second name is a link, or the loader would take it for another library, with its own state."""
     first_places: dict[Path, str] = {}
     for place, source in own.items():
         first = first_places.setdefault(source.resolve(), place) if place.startswith("lib/") else place
         if first == place:
-            _copy_own(patchelf, source, root / place)
+            _copy_own(source, root / place)
         else:
             (root / place).symlink_to(Path(first).name)
 
 
-def _copy_own(patchelf: str, source: Path, copy: Path) -> None:
+def _copy_own(source: Path, copy: Path) -> None:
     shutil.copy(source, copy)
     copy.chmod(copy.stat().st_mode | 0o200)
-    elf = read_elf(copy)
-    if not elf.needed:
-        return
-    # Setting an rpath overwrites the old text, so the cache's path is gone from the file.
-    command = [patchelf, "--force-rpath", "--set-rpath", "$ORIGIN/../lib", str(copy)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise ProvisionError(
-            f"patchelf cannot change {source}: {result.stderr.strip()}", "Check that it is whole."
-        )
+    if read_elf(copy).needed:
+        set_rpath(copy, ["$ORIGIN/../lib"])
 
 
 def _write_receipt(contents: BundleContents, root: Path) -> None:

@@ -12,9 +12,13 @@ from provisioner.lock.lookup import project_lock
 from provisioner.model.flavour import CPU
 from provisioner.model.plan import Plan, short_hash
 from provisioner.report import Reporter
+from provisioner.resolve import tools
 from provisioner.resolve.query import Choice, Query
+from provisioner.resolve.resolver import Resolver
 from provisioner.settings.matrix import BUILD_AXES, combinations
 from provisioner.settings.model import LOCK_NAME, Layer, Settings
+from provisioner.sources.connect import connect
+from provisioner.trees import wanted_trees
 
 _NARROWING = (Layer.FLAG, Layer.ENVIRONMENT)
 
@@ -66,12 +70,14 @@ def cache_key(given: Mapping[str, Any], reporter: Reporter) -> str:
     names: set[str] = set()
     for entry in entries(given):
         if entry.choice:  # From the lock alone, whatever the cache has learnt since.
-            plan = flow.with_tools(replace(entry.settings, locked=True), entry.choice.plan, reporter)
-            if flow.lacks_extras(entry.settings, plan):
+            plan = tools.as_wanted(replace(entry.settings, locked=True), entry.choice.plan)
+            if tools.lacks_extras(entry.settings, plan):
                 names.add("the rest of CUDA_HOME")
         else:
             plan = flow.choose(entry.settings, reporter, pinned=True).plan
             Query(entry.settings).warn_if_auto_gave_cpu(plan, reporter)
-            plan = flow.with_tools(entry.settings, plan, reporter, may_ask=True)
-        names.update(tree.name for tree in flow.wanted_trees(entry.settings, plan).values())
+            if tools.lacks_extras(entry.settings, plan := tools.as_wanted(entry.settings, plan)):
+                with connect(entry.settings, reporter, planning=True) as (catalog, archives):
+                    plan = Resolver(Query(entry.settings), catalog).with_wanted_extras(plan, archives)
+        names.update(tree.path.name for tree in wanted_trees(entry.settings, plan))
     return f"provision-v1-{short_hash(sorted(names))}"

@@ -88,7 +88,7 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
       provision exec -- cmake -B build
       provision exec --flavour cu128 --nvcc -- cargo build
     """
-    from provisioner.emit.environment import applied
+    from provisioner.toolchain.variables import applied
 
     settings = load_settings(given)
     with terminal() as reporter, ExitStack() as locks:
@@ -152,9 +152,9 @@ def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, pri
 
 
 def _native(flags: BuildFlags, reporter: Reporter) -> str:
-    from provisioner.extension.architectures import native
-    from provisioner.extension.nvcc import Nvcc, users_nvcc
     from provisioner.model.architecture import spelled
+    from provisioner.toolchain.architectures import native
+    from provisioner.toolchain.nvcc import Nvcc, users_nvcc
 
     home = flags.cuda_home
     nvcc = Nvcc.at(home / "bin/nvcc", home) if home else users_nvcc(flags.plan.flavour)[0]

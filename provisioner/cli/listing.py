@@ -10,7 +10,6 @@ from provisioner.cli.options import SOURCES, json_option, settings_options, with
 from provisioner.cli.terminal import output_json, show, table, terminal
 from provisioner.model.flavour import Flavour
 from provisioner.model.plan import TOOL_KINDS, Profile
-from provisioner.model.versions import newest_first
 from provisioner.resolve.query import Query
 from provisioner.settings import values
 from provisioner.settings.model import Layer, load_settings
@@ -56,7 +55,7 @@ def list_command(version: str | None, as_json: bool, **given: Any) -> None:
             "source": source,
             "cached": sorted(cached.get((release, name), ())),
         }
-        for release in newest_first(offered)
+        for release in values.newest_first(offered)
         for name, source in sorted(offered[release].items())
         if flavour in (None, name)
     ]

@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from provisioner import flow
 from provisioner.cli.options import SOURCES, json_option, settings_options
 from provisioner.cli.terminal import output_json, show, table, terminal
 from provisioner.errors import ProvisionError, explaining_os_errors
@@ -19,6 +18,7 @@ from provisioner.resolve import tools
 from provisioner.settings import values
 from provisioner.settings.model import load_settings
 from provisioner.store.cache import Cache
+from provisioner.trees import repair as repair_tree
 
 
 @click.command("list")
@@ -82,7 +82,7 @@ def verify_command(repair: bool, as_json: bool, **given: Any) -> None:
             if damage and repair:
                 try:
                     with explaining_os_errors():
-                        flow.repair(tree, settings, reporter)
+                        repair_tree(tree, settings, reporter)
                     repaired = not find_damage(tree)
                 except ProvisionError as error:
                     reporter.warn(f"{tree.name} cannot be repaired. {error}")

@@ -17,7 +17,7 @@ from provisioner.settings import values
 from provisioner.settings.model import Layer, Origin, load_settings
 
 if TYPE_CHECKING:
-    from provisioner.wheel.batch import Built, Failed
+    from provisioner.wheel.driver import Built, Failed
 
 
 @click.command("wheel")
@@ -63,11 +63,10 @@ def wheel_command(
       provision wheel . --python ~/venvs/train --arch native
       provision wheel -r requirements.txt --python .venv
     """
-    from provisioner.extension import architectures
-    from provisioner.resolve.host import host_graphics
+    from provisioner.toolchain.architectures import require_gpu_for
     from provisioner.wheel import sources
-    from provisioner.wheel.batch import Batch, Built
     from provisioner.wheel.destination import require_writable
+    from provisioner.wheel.driver import Built, Driver
     from provisioner.wheel.interpreter import Interpreter
     from provisioner.wheel.pips import Pip
 
@@ -75,8 +74,7 @@ def wheel_command(
         raise UsageError("There is nothing to build.", sources.WHAT_IT_TAKES)
     settings, backend_settings = load_settings(given), _config_settings(config)
     _check_requirements(requirements)
-    if settings.arch == "native" and not host_graphics().capabilities:
-        raise architectures.no_native()
+    require_gpu_for(settings.arch)
     interpreter = Interpreter.named(python)
     destination = values.path(folder, Path.cwd())
     built: list[Built] = []
@@ -97,7 +95,7 @@ def wheel_command(
             if source.left_to_pip:
                 reporter.note(f"{source.label} is left to pip: {source.left_to_pip}")
         wanted = [source for source in asked if not source.left_to_pip]
-        batch = Batch(
+        driver = Driver(
             settings,
             interpreter,
             pip,
@@ -108,7 +106,7 @@ def wheel_command(
             exact_torch,
             reporter,
         )
-        for outcome in batch.build(wanted):
+        for outcome in driver.build(wanted):
             reporter.close()
             if isinstance(outcome, Built):
                 built.append(outcome)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +10,7 @@ from provisioner import libraries
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags
 from provisioner.settings.model import OPTIONS, Layer, Settings
-
-# Ours goes in front of what these hold, with this between.
-_LISTS = dict.fromkeys(
-    ("CMAKE_PREFIX_PATH", "PKG_CONFIG_PATH", "PATH", "LIBRARY_PATH", "LD_RUN_PATH"), ":"
-) | {"LDFLAGS": " "}
+from provisioner.toolchain.variables import LISTS, compiler_variables, cuda_variables
 
 
 def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
@@ -27,26 +22,13 @@ def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
         "LIBTORCH_CXX11_ABI": str(int(flags.cxx11_abi)),
         "LIBTORCH_SKIP_DOWNLOAD": "1",
     }
-    if home := flags.cuda_home:
-        variables |= {"CUDA_HOME": str(home), "CUDAToolkit_ROOT": str(home), "PATH": str(home / "bin")}
-        if " " not in str(home):  # CMake would read the rest as arguments, and finds nvcc on the PATH too.
-            variables["CUDACXX"] = str(home / "bin/nvcc")
-        variables["LIBRARY_PATH"] = str(home / "lib64/stubs")  # For -lcuda, as in NVIDIA's own images.
+    if flags.cuda_home:
+        variables |= cuda_variables(flags.cuda_home)
     if flags.gcc_home:
         paths = filter(None, (str(flags.gcc_home / "bin"), variables.get("PATH")))
         variables |= compiler_variables(flags.gcc_home) | {"PATH": ":".join(paths)}
     if ":" in str(hooks):
         raise quoting.cannot_carry("A search path", hooks, "it is split at ':'")
-    return variables
-
-
-def compiler_variables(gcc_home: Path) -> dict[str, str]:
-    """Builds split these into words, so an awkward path is left to the PATH."""
-    folder = f"{gcc_home}/bin/" if re.fullmatch(r"[\w./+-]+", str(gcc_home)) else ""
-    variables = {"PATH": str(gcc_home / "bin"), "CUDAHOSTCXX": f"{folder}g++"}
-    for name, program in (("CC", "gcc"), ("CXX", "g++")):
-        launcher = re.match(r"\s*(\S*(ccache|distcc|icecc|buildcache) )?", os.environ.get(name, ""))
-        variables[name] = f"{(launcher and launcher[1]) or ''}{folder}{program}"
     return variables
 
 
@@ -57,11 +39,7 @@ def rpath_variables(flags: BuildFlags, site: Path | None) -> dict[str, str]:
     rpath, and many a Python gives it one; setuptools reads LDFLAGS.
     """
     if site:
-        inside = [
-            *flags.site_folders.values(),
-            *(f"nvidia/{name}/lib" for name in libraries.NOT_TORCHS if flags.plan.flavour.major < 13),
-        ]
-        folders = [str(site / folder) for folder in sorted(set(inside))]
+        folders = sorted(flags.rpaths_into_site(str(site), [*flags.site_folders, *libraries.NOT_TORCHS]))
     else:
         folders = [str(flags.library_dir)] if flags.can_run else []
     if not folders:
@@ -91,21 +69,13 @@ def as_variables(settings: Settings, *, from_file: bool = False) -> dict[str, st
     return variables
 
 
-def applied(variables: Mapping[str, str]) -> dict[str, str]:
-    environment = dict(os.environ)
-    for name, value in variables.items():
-        rest = environment.get(name) if name in _LISTS else None
-        environment[name] = f"{value}{_LISTS[name]}{rest}" if rest else value
-    return environment
-
-
 def shell_script(variables: Mapping[str, str], shell: str) -> str:
     lines = []
     for name, value in variables.items():
         if shell == "fish":
             # fish joins a list with colons if its name ends in PATH, and else with spaces.
-            lines.append(f"set -gx {name} {quoting.fish(value)}{f' ${name}' if name in _LISTS else ''};")
+            lines.append(f"set -gx {name} {quoting.fish(value)}{f' ${name}' if name in LISTS else ''};")
         else:
-            rest = f'"${{{name}:+{_LISTS[name]}${name}}}"' if name in _LISTS else ""
+            rest = f'"${{{name}:+{LISTS[name]}${name}}}"' if name in LISTS else ""
             lines.append(f"export {name}={quoting.sh(value)}{rest};")
     return "\n".join(lines)

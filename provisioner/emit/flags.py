@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,6 +57,17 @@ class BuildFlags:
         refuse_to_link_stubs(self.profile)
         names = (*self.torch_libraries, *self.cuda_libraries)
         return [f"-L{self.library_dir}", *self.loading_args(), *(f"-l{name}" for name in names)]
+
+    def rpaths_into_site(self, site: str, names: Iterable[str]) -> list[str]:
+        """Where pip puts the libraries with these -l names, below the site-packages `site`."""
+        folders, runtime = {"torch": "torch/lib", **self.site_folders}, self.site_folders.get("cudart", "")
+        for name in (names := list(names)):
+            # From CUDA 13 on, those that torch does not use lie beside the others.
+            if (
+                component := libraries.component_of_library(f"lib{name}.so")
+            ) in libraries.NOT_TORCHS and runtime:
+                folders[name] = runtime.replace("cuda_runtime", component)
+        return list(dict.fromkeys(f"{site}/{folders[name]}" for name in names if name in folders))
 
     def loading_args(self) -> list[str]:
         """What makes a program load all that it should, and from the prefix."""

@@ -51,14 +51,3 @@ def release_numbers(version: str) -> tuple[int, ...]:
 
 def dotted(numbers: Iterable[int]) -> str:
     return ".".join(map(str, numbers))
-
-
-def newest_first(versions: Iterable[str], *, finals_first: bool = False) -> list[str]:
-    distinct = set(versions)
-    if len(distinct) < 2:
-        return list(distinct)  # Spares the cached path the import below.
-
-    from packaging.version import Version
-
-    ordered = sorted(distinct, key=Version, reverse=True)
-    return sorted(ordered, key=lambda text: finals_first and Version(text).is_prerelease)

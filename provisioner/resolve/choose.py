@@ -9,7 +9,6 @@ from typing import Protocol
 from packaging.version import Version
 
 from provisioner.model.flavour import CPU, KNOWN_FLAVOURS, Flavour
-from provisioner.model.versions import newest_first
 from provisioner.resolve import releases
 from provisioner.resolve.query import Query
 from provisioner.settings import values
@@ -100,7 +99,9 @@ class Chooser:
 
     def _versions(self, wheels: Iterable[Offer]) -> list[str]:
         versions = {wheel.artifact.version for wheel in self.usable(wheels)}
-        return newest_first(version for version in versions if values.allows(self._query.specifier, version))
+        return values.newest_first(
+            version for version in versions if values.allows(self._query.specifier, version)
+        )
 
     def _candidate_versions(self) -> list[str]:
         if self._exact:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from provisioner.errors import ProvisionError, Unavailable
 from provisioner.model.flavour import CPU, KNOWN_FLAVOURS, Flavour
-from provisioner.model.versions import newest_first, release_numbers
+from provisioner.model.versions import release_numbers
 from provisioner.resolve import releases
 from provisioner.resolve.auto import no_usable_flavour
 from provisioner.resolve.choose import Chooser
@@ -21,7 +21,7 @@ class Listing:
         cuda = KNOWN_FLAVOURS if query.platform.system.has_cuda else ()
         for flavour in dict.fromkeys([CPU, *cuda, query.settings.flavour or CPU]):
             self._wheels += chooser.site_wheels(flavour)
-        self.versions = newest_first(wheel.artifact.version for wheel in chooser.usable(self._wheels))
+        self.versions = values.newest_first(wheel.artifact.version for wheel in chooser.usable(self._wheels))
 
     def builds(self, versions: list[str]) -> dict[str, dict[Flavour, str]]:
         """For each version, its flavours and where each comes from."""
@@ -58,7 +58,7 @@ class Listing:
             for version in by_distance
             if version in labelled or releases.usual_index_flavour(version) == query.flavour
         ]
-        return self.builds(newest_first([*by_distance[:3], *with_flavour[:1]]))
+        return self.builds(values.newest_first([*by_distance[:3], *with_flavour[:1]]))
 
 
 def impossible(query: Query, chooser: Chooser, listing: Listing, site_failure: str | None) -> ProvisionError:

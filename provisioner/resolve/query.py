@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from provisioner.model.flavour import CPU, Flavour
 from provisioner.model.plan import Plan, short_hash
-from provisioner.model.versions import newest_first
 from provisioner.report import Reporter
 from provisioner.resolve.auto import Auto
 from provisioner.resolve.host import host_platform
@@ -121,7 +120,7 @@ class Query:
         fitting = list(filter(self.fits, plans))
         if not fitting:
             return None
-        versions = newest_first((plan.version for plan in fitting), finals_first=not self.specifier)
+        versions = values.newest_first((plan.version for plan in fitting), finals_first=not self.specifier)
         builds = {each: {plan.flavour for plan in fitting if plan.version == each} for each in versions}
         best = (versions[0], self.settings.flavour) if self.settings.flavour else self.auto.among(builds)
         same = (plan for plan in fitting if (plan.version, plan.flavour) == best)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from provisioner.model.plan import Plan
+from provisioner.resolve import release_0_1
 from provisioner.resolve.query import Choice, Query
 from provisioner.store.cache import Cache
 
@@ -15,7 +15,7 @@ def from_cache(query: Query, cache: Cache) -> Choice | None:
         return None
     remembered = cache.recall(query.key)
     if not remembered and (settings.offline or settings.is_given):  # No index has a say in this torch.
-        remembered = from_release_0_1(query, cache)
+        remembered = release_0_1.remembered(query, cache)
     if not settings.offline:
         return Choice(remembered, REMEMBERED) if remembered else None
     cached = [plan for plan in cache.plans() if plan.is_cuda or not query.auto.cuda_required]
@@ -31,9 +31,3 @@ def from_cache(query: Query, cache: Cache) -> Choice | None:
     if not settings.is_given and (plan := query.best_of(ready)):
         return Choice(plan, "the cache (--offline)")
     return Choice(remembered, REMEMBERED) if remembered else None
-
-
-def from_release_0_1(query: Query, cache: Cache) -> Plan | None:
-    """That release left pip's and uv's sources out of the key, so its answer holds only if they still offer it."""
-    is_moved = query.own_key != query.key and (query.settings.offline or not query.settings.upgrade)
-    return cache.recall(query.own_key, only_release_0_1=True) if is_moved else None

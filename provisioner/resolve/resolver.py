@@ -7,19 +7,22 @@ from itertools import chain
 
 from packaging.requirements import Requirement
 
-from provisioner.errors import NetworkError, ProvisionError, UsageError
+from provisioner.errors import NetworkError, ProvisionError, Unavailable, UsageError
 from provisioner.model.flavour import CPU, Flavour
 from provisioner.model.plan import Plan
 from provisioner.model.platform import X86_64
-from provisioner.resolve import releases
+from provisioner.resolve import releases, tools
 from provisioner.resolve.choose import Chooser, Pick
+from provisioner.resolve.libc import check_libc
 from provisioner.resolve.listing import Listing, impossible
 from provisioner.resolve.pins import Companions, PinResolver, flavour_of_pins
 from provisioner.resolve.query import Choice, Query
 from provisioner.resolve.remembered import REMEMBERED
 from provisioner.settings import values
+from provisioner.sources.archives import Archives
 from provisioner.sources.catalog import Catalog
 from provisioner.sources.offers import Offer, wheel_offers
+from provisioner.store.cache import Cache
 from provisioner.urls import shown
 
 
@@ -78,6 +81,51 @@ class Resolver:
         return replace(
             plan, extras=PinResolver(self._catalog, plan.flavour, plan.platform).extras(plan.wheels)
         )
+
+    def with_wanted_extras(self, plan: Plan, archives: Archives) -> Plan:
+        """The cache remembers them."""
+        settings, indexes, cache = (
+            self._query.settings,
+            self._catalog.indexes,
+            Cache(self._query.settings.cache_dir),
+        )
+        if not tools.lacks_extras(settings, plan):
+            return plan
+        if cache.tree(plan, "nvcc").exists() and not settings.upgrade:
+            indexes.patient = False  # What builds with no network must not wait for one each time.
+        plan = archives.with_digests(self.with_extras(plan))
+        if not plan.extras:
+            self._catalog.reporter.warn(
+                "no source had the headers of NVML, NPP, nvJPEG and the profiler API, so CUDA_HOME lacks them. "
+                "--upgrade looks again."
+            )
+        # Finding none with no network is no answer for good.
+        if cache.is_writable and not indexes.failed and (plan.extras or not settings.offline):
+            cache.remember(tools.extras_key(plan), replace(plan, gcc=()))
+        return plan
+
+    def is_lasting(self, choice: Choice) -> bool:
+        """Not an answer that an index was missing from. With no network, a folder's plan has no compiler."""
+        settings = self._query.settings
+        return (
+            choice.is_confirmed
+            and not self._catalog.indexes.failed
+            and not (settings.offline and settings.unpacked)
+        )
+
+    def check_before_download(self, plan: Plan) -> None:
+        settings = self._query.settings
+        if settings.platform is None:  # Naming the platform says that the prefix is for another machine.
+            check_libc(plan)
+        if settings.gcc:
+            tools.with_gcc(plan)
+        if settings.nvcc and plan.is_cuda and not plan.compiler:
+            raise Unavailable(
+                f"Neither the package index nor conda-forge has an nvcc for {plan.flavour} on {plan.platform}.",
+                f"Install a CUDA {plan.flavour.major} toolkit, set CUDA_HOME to it, and leave out --nvcc.",
+            )
+        if not Cache(settings.cache_dir).tree(plan, settings.prefix_kind).exists():
+            Query(replace(settings, platform=plan.platform)).warn_if_unusable(plan, self._catalog.reporter)
 
     def listing(self) -> Listing:
         self._may_guess = True

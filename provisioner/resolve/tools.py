@@ -7,6 +7,7 @@ from pathlib import Path
 
 from provisioner.errors import Unavailable
 from provisioner.model.plan import Artifact, Plan, short_hash
+from provisioner.settings.model import Settings
 from provisioner.settings.toml import read_toml
 from provisioner.store.cache import Cache
 
@@ -20,6 +21,18 @@ def as_remembered(plan: Plan, cache: Cache, *, with_extras: bool = True, with_gc
     if with_extras and plan.extras is None and (known := cache.recall(extras_key(plan))):
         plan = replace(plan, extras=known.extras)
     return replace(plan, gcc=_gcc_packages(plan)) if with_gcc and not plan.gcc else plan
+
+
+def as_wanted(settings: Settings, plan: Plan) -> Plan:
+    """The plan, with what the settings want for compiling as far as that is known without the sources."""
+    wants_extras = settings.nvcc and not settings.locked and (settings.offline or not settings.upgrade)
+    return as_remembered(
+        plan, Cache(settings.cache_dir), with_extras=wants_extras, with_gcc=bool(settings.gcc)
+    )
+
+
+def lacks_extras(settings: Settings, plan: Plan) -> bool:
+    return settings.nvcc and bool(plan.compiler) and plan.extras is None and not settings.locked
 
 
 def with_gcc(plan: Plan) -> Plan:

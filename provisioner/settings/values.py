@@ -66,6 +66,17 @@ def allows(specifier: str, release: str) -> bool:
     return specifiers.contains(release, prereleases=bool(specifiers.prereleases))
 
 
+def newest_first(versions: Iterable[str], *, finals_first: bool = False) -> list[str]:
+    distinct = set(versions)
+    if len(distinct) < 2:
+        return list(distinct)  # Spares the cached path the import below.
+
+    from packaging.version import Version
+
+    ordered = sorted(distinct, key=Version, reverse=True)
+    return sorted(ordered, key=lambda text: finals_first and Version(text).is_prerelease)
+
+
 def exact_version(specifier: str) -> str | None:
     found = re.fullmatch(r"==([^,*]+)", specifier)
     return found[1] if found else None

@@ -94,11 +94,8 @@ class Cache:
                 return path.stat().st_mtime
         return 0
 
-    def recall(self, request_key: str, *, only_release_0_1: bool = False) -> Plan | None:
-        plan = read_request(path := self.requests / f"{request_key}.json")
-        return (
-            None if plan and only_release_0_1 and "extras" in json.loads(path.read_bytes())["plan"] else plan
-        )
+    def recall(self, request_key: str) -> Plan | None:
+        return read_request(self.requests / f"{request_key}.json")
 
     def remembered(self) -> list[Plan]:
         return list(filter(None, map(read_request, sorted(self.requests.glob("*.json")))))

@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from provisioner.system.variables import setting
+
 # Every process inherits it, also one that leaves its process group, as ninja's jobs do, or loses its parent.
 _MARK = "_PROVISION_STARTED_BY"
 _GRACE_SECONDS = 2.0
@@ -44,7 +46,7 @@ def contained(locks: Sequence[int] = ()) -> Iterator[None]:
 
     If we are killed, a shell that waits on a pipe does the work, and holds the `locks` until it is done.
     """
-    mark, outer = os.urandom(8).hex(), os.environ.get(_MARK)
+    mark = os.urandom(8).hex()
     script = ["sh", "-c", 'read -r line || exec "$@"', "sh", sys.executable, "-m", __name__, mark]
     guard = subprocess.Popen(
         script,
@@ -56,13 +58,11 @@ def contained(locks: Sequence[int] = ()) -> Iterator[None]:
         start_new_session=True,
     )
     others = psutil.Process().children()
-    os.environ[_MARK] = f"{outer or ''} {mark}".strip()
     _adopt_orphans(True)
     try:
-        yield
+        with setting(_MARK, os.environ.get(_MARK, "") + mark):
+            yield
     finally:
-        os.environ.pop(_MARK)
-        os.environ.update({_MARK: outer} if outer else {})
         _end_marked(mark, others)
         _adopt_orphans(False)
         guard.communicate(b"\n")

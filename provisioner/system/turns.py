@@ -9,6 +9,7 @@ from pathlib import Path
 
 from provisioner.report import Reporter
 from provisioner.store import flock
+from provisioner.system.variables import setting
 
 _HELD = "_PROVISION_TURN"
 
@@ -16,16 +17,14 @@ _HELD = "_PROVISION_TURN"
 @contextmanager
 def turn_at(folder: Path, reporter: Reporter) -> Iterator[list[int]]:
     """Gives the lock, which is on the folder itself: every user finds it there, and it leaves nothing behind."""
-    name, outer = str(folder.resolve()), os.environ.get(_HELD)
-    if name == outer:  # A build that this one is a part of has the turn.
+    name = str(folder.resolve())
+    if name == os.environ.get(_HELD):  # A build that this one is a part of has the turn.
         yield []
         return
     say = flock.once(lambda: reporter.note(f"Waiting for another process that is building in {folder}"))
     descriptor = flock.open_locked(folder, os.O_RDONLY, shared=False, waiting=say)
-    os.environ[_HELD] = name
     try:
-        yield [descriptor]
+        with setting(_HELD, name):
+            yield [descriptor]
     finally:
-        os.environ.pop(_HELD)
-        os.environ.update({_HELD: outer} if outer else {})
         os.close(descriptor)

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -33,11 +34,28 @@ def words_of(*variables: str) -> list[str]:
     return words
 
 
+def is_users_choice() -> bool:
+    return any(os.environ.get(name, "").strip() for name in ("CXX", "CC", "CUDAHOSTCXX", "NVCC_CCBIN"))
+
+
+def launcher_in(variable: str) -> list[str]:
+    words = words_of(variable)
+    return words[:1] if len(words) > 1 and os.path.basename(words[0]) in _LAUNCHERS else []
+
+
+def output_of(*command: str | Path, cwd: str | None = None) -> tuple[bool, str]:
+    """Whether it failed, and all that it printed."""
+    try:
+        result = subprocess.run(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    except OSError as error:
+        return True, str(error)
+    return result.returncode != 0, result.stdout.decode(errors="replace")
+
+
 def compiler(variable: str) -> Compiler:
     """For "CC" or "CXX". A launcher stands in front, as in CXX="ccache g++", or in CMake's variable."""
     default, language = ("cc", "C") if variable == "CC" else ("c++", "CXX")
-    words = words_of(variable) or [default]
-    split = int(len(words) > 1 and os.path.basename(words[0]) in _LAUNCHERS)
+    words, split = words_of(variable) or [default], len(launcher_in(variable))
     if not shutil.which(words[split]):
         raise ProvisionError(
             f"There is no compiler named {words[split]}.",

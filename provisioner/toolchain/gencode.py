@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from provisioner.model.architecture import Architecture, spelled
 from provisioner.toolchain.arguments import Arguments
@@ -46,15 +46,15 @@ def replace(args: Iterable[str], wanted: list[Architecture]) -> tuple[list[str],
     return _compiling_for(arguments, chosen, for_later), "" if is_same else message
 
 
-def advice(args: Iterable[str], gpu: str) -> str:
-    """For a host whose GPUs all have the capability `gpu`."""
+def advice(args: Iterable[str], gpus: Sequence[int]) -> str:
+    """For a host whose `gpus` are all alike."""
     arguments = Arguments.parse(args)
     theirs, is_all = named(arguments), {"all", "all-major"} & set(arguments.values("arch"))
-    if not is_all and len({each.number for each in theirs}) < _MANY:
+    if len(set(gpus)) != 1 or (not is_all and len({each.number for each in theirs}) < _MANY):
         return ""
     return (
         f"every kernel is about to be compiled for {spelled(theirs) or 'all architectures'}. For this "
-        f"host's GPU alone ({gpu}), --arch native or PROVISION_ARCH=native is several times faster."
+        f"host's GPU alone ({Architecture(gpus[0])}), --arch native or PROVISION_ARCH=native is several times faster."
     )
 
 

@@ -6,12 +6,14 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from provisioner.extension.notes import Notes
 from provisioner.model.architecture import Architecture
+from provisioner.system.line import call
 from provisioner.toolchain import caching, gencode
 from provisioner.toolchain.arguments import Arguments
+from provisioner.toolchain.nvcc import Nvcc
 
 
 def write_script(script: Path, command: list[str]) -> None:
@@ -22,32 +24,43 @@ def write_script(script: Path, command: list[str]) -> None:
     script.chmod(0o755)
 
 
-def in_front(**task: object) -> list[str]:
-    """The command that runs the nvcc which follows it. `task` has the keywords of `main`."""
-    code = f"import sys; sys.path.append(sys.argv.pop(1)); from {__name__} import start; start()"
-    return [sys.executable, "-I", "-S", "-c", code, str(Path(__file__).parents[2]), json.dumps(task)]
-
-
-def start() -> None:
-    main(sys.argv[2], sys.argv[3:], **json.loads(sys.argv[1]))
-
-
-def main(
-    nvcc: str,
-    args: list[str],
-    *,
+def in_front(
     launcher: list[str],
-    wanted: list[tuple[int, str, bool]] | None = None,
-    gpu: str | None = None,
-    workspace: str | None = None,
-) -> None:
-    arguments, message = Arguments.parse(args), gencode.advice(args, gpu) if gpu else ""
+    wanted: Sequence[Architecture] = (),
+    gpus: Sequence[int] = (),
+    line: str | None = None,
+) -> list[str]:
+    """The command that runs the nvcc which follows it, for the `wanted` architectures if there are any."""
+    code = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main(*sys.argv[2:])"
+    task = json.dumps([launcher, wanted, gpus, line])
+    return [sys.executable, "-I", "-S", "-c", code, str(Path(__file__).parents[2]), task]
+
+
+def wrapped_toolkit(nvcc: Nvcc, home: Path, command: list[str]) -> Path:
+    """Links to the toolkit, but for nvcc itself, which runs behind the `command`."""
+    if nvcc.home == home:
+        return home
+    (home / "bin").mkdir(parents=True, exist_ok=True)
+    for entry in (*nvcc.home.glob("*"), *nvcc.home.glob("bin/*")):
+        link = home / entry.relative_to(nvcc.home)
+        # A toolkit in /usr shares its bin/ with every other program, which must not move up the PATH.
+        is_shared = entry.parent.name == "bin" and str(entry.parent) in os.get_exec_path()
+        if not os.path.lexists(link) and not is_shared:
+            link.symlink_to(entry)
+    write_script(home / "bin/nvcc", [*command, str(nvcc.program)])
+    return home
+
+
+def main(task: str, nvcc: str, *given: str) -> None:
+    launcher, wanted, gpus, line = json.loads(task)
+    args, arguments = list(given), Arguments.parse(given)
+    message = "" if wanted else gencode.advice(args, gpus)
     is_for_gpus = (
         arguments.makes_objects or arguments.links or arguments.only("lib", "fatbin", *gencode.CHOOSING)
     )
     if wanted and is_for_gpus and not arguments.is_for_one_gpu:
         args, message = gencode.replace(args, [Architecture(*each) for each in wanted])
     # Not on stderr, which ccache would store and CMake would parse. CMake's own trials are not the project's.
-    if message and workspace and "/CMakeFiles/" not in os.getcwd():
-        Notes(Path(workspace)).add("message", message)
+    if message and line and "/CMakeFiles/" not in os.getcwd():
+        call(line, {"report": {"messages": [message]}})
     caching.run_nvcc(launcher, nvcc, args)

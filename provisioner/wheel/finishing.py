@@ -5,93 +5,98 @@ from __future__ import annotations
 import mmap
 import os
 import re
-import shutil
-import subprocess
-import sys
-import sysconfig
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
+from wheel.wheelfile import WheelError, WheelFile
 
 from provisioner import libraries
+from provisioner.elf.patchelf import set_rpath
 from provisioner.elf.reader import Elf, dynamic_strings, read_elf
-from provisioner.errors import IntegrityError, ProvisionError
-from provisioner.extension import build_files
-from provisioner.extension.guards import stable_abi_target
-from provisioner.extension.notes import Notes
-from provisioner.extension.target import Target
-from provisioner.extension.wheels import Pin, pin_for, report_missing_cuda
+from provisioner.emit.flags import BuildFlags
+from provisioner.errors import IntegrityError
+from provisioner.extension import project
+from provisioner.extension.spec import Chosen
+from provisioner.extension.wheels import Pin, pin_for, refuse_stubs, report_missing_cuda, stable_abi_target
 from provisioner.report import Reporter
-from provisioner.store.cache import Cache
+from provisioner.toolchain.architectures import devices
 from provisioner.wheel.device_code import checked_code
+from provisioner.wheel.supervisor import Supervisor
 
 
 class Finished(NamedTuple):
     wheel: Path
+    torch: str | None
     requirement: str | None
     architectures: list[str]
 
 
-def finish(
-    wheel: Path,
-    target: Target | None,
-    workspace: Path,
-    exact: str | None,
-    gpus: list[int],
-    reporter: Reporter,
-) -> Finished:
+def finish(wheel: Path, build: Supervisor, exact: str | None, reporter: Reporter) -> Finished:
     """`exact` is the one version of torch to allow, as installers know it."""
-    notes, tree = Notes(workspace), workspace / "unpacked"
-    with zipfile.ZipFile(wheel) as archive:
-        names = archive.namelist()
-        has_binaries = any(archive.open(name).read(4) == b"\x7fELF" for name in names)
-    if not target and not has_binaries:
-        return Finished(wheel, None, [])
-    _wheel_tool("unpack", "--dest", tree, wheel)
-    (tree,) = tree.iterdir()
-    binaries = dict(_binaries(tree))
-    architectures = checked_code(binaries, gpus, reporter)
-    if not target:
-        return Finished(wheel, None, architectures)
-    if notes.last("has_kernels") and not notes.last("cuda_checked") and not _has_device_code(tree):
-        if not binaries and any(name.endswith(".cu") for name in names):
-            reporter.warn("the wheel has its .cu files as data, and nothing that is compiled.")
-        else:
-            report_missing_cuda("The wheel has no CUDA code", target, reporter)
+    tree = build.workspace / "unpacked"
+    _unpack(wheel, tree, checked=bool(build.chosen))
+    refuse_stubs(wheel)
+    binaries, arch = dict(_binaries(tree)), (build.chosen or build.settings).arch
+    architectures = checked_code(binaries, devices(arch) if arch else [], reporter)
+    _require_cuda_code(tree, bool(binaries), build, reporter)
     # pybind11 modules may leave torch's symbols open, and link nothing.
     users = [path for path, elf in binaries.items() if _links_torch(elf) or _names_torchs_classes(path)]
-    stable = notes.last("stable_abi")
-    if not users and stable is None:
-        return Finished(wheel, None, architectures)
-    if stable is None:
-        stable = [_stable_abi_by_cmake(Path(target.folder), users)]
-    pin = pin_for(target, [(each[0], each[1]) if each else None for each in stable])
-    if exact:
-        pin = Pin(f"torch==={exact}", f"torch{target.version}{target.flavour}")
-    requirement = pin.requirement if target.runtime == "torch" else None
-    if requirement:
-        _require(tree, requirement, target, reporter)
+    stable = [(each[0], each[1]) if each else None for each in build.report.stable_abi]
+    if not (chosen := build.chosen) or not (users or stable):
+        return Finished(wheel, chosen.name if chosen else None, None, architectures)
+
+    pin = pin_for(chosen, stable or [_stable_abi_by_cmake(build.source, users)], exact)
+    if pin.requirement:
+        spec, _ = build.prepare("libtorch")
         private = [
-            str(folder)
-            for folder in (workspace.parent, Cache(target.settings.cache_dir).root, *notes.all("real_torch"))
+            build.workspace.parent,
+            spec.flags.prefix.parents[1],
+            *map(Path, filter(None, [spec.real_torch])),
         ]
         for path, elf in binaries.items():
-            _mend_rpath(path, elf, tree, private, notes.last("site_folders") or {})
-    if exact or target.label_origin:
-        _label(tree, pin.label)
-    (workspace / "finished").mkdir()
-    _wheel_tool("pack", "--dest-dir", workspace / "finished", tree)
-    return Finished(next((workspace / "finished").iterdir()), requirement, architectures)
+            _mend_rpath(path, elf, tree, private, spec.flags)
+    name, _, *tags = wheel.name.split("-")
+    finished = build.workspace / "-".join((name, _stamp(tree, name, pin, chosen, reporter), *tags))
+    with WheelFile(finished, "w") as archive:
+        archive.write_files(tree)
+    return Finished(finished, chosen.name, pin.requirement, architectures)
 
 
-def _wheel_tool(*arguments: str | Path) -> None:
-    result = subprocess.run([sys.executable, "-I", "-m", "wheel", *arguments], capture_output=True, text=True)
-    if result.returncode:
-        reason = result.stderr.strip().rpartition("\n")[2]
-        raise IntegrityError(f"The project's wheel is not sound: {reason}", "Report it to the project.")
+def _unpack(wheel: Path, tree: Path, *, checked: bool) -> None:
+    """One that we may write again is `checked` against its RECORD."""
+    try:
+        with (WheelFile if checked else zipfile.ZipFile)(wheel) as archive:
+            for info in archive.infolist():
+                os.chmod(
+                    archive.extract(info, tree),
+                    info.external_attr >> 16 & 0o777 | (0o700 if info.is_dir() else 0o600),
+                )
+    except (WheelError, zipfile.BadZipFile) as error:
+        raise IntegrityError(
+            f"The project's wheel is not sound: {error}", "Report it to the project."
+        ) from None
+
+
+def _require_cuda_code(tree: Path, has_binaries: bool, build: Supervisor, reporter: Reporter) -> None:
+    """Where the project neither uses torch nor looks for nvcc, its .cu files are data."""
+    is_meant = project.cuda_sources(build.source) and (
+        build.chosen or project.means_to_compile_cuda(build.source)
+    )
+    if (
+        not is_meant
+        or build.report.is_cuda_checked
+        or _has_device_code(tree)
+        or not build.choose().flavour.is_cuda
+    ):
+        return
+    if not has_binaries and any(tree.rglob("*.cu")):
+        reporter.warn("the wheel has its .cu files as data, and nothing that is compiled.")
+    else:
+        report_missing_cuda("The wheel has no CUDA code", build.choose(), reporter)
 
 
 def _files(tree: Path, *starts: bytes) -> Iterator[Path]:
@@ -128,65 +133,52 @@ def _names_torchs_classes(path: Path) -> bool:
     )
 
 
-def _stable_abi_by_cmake(project: Path, users: list[Path]) -> tuple[int, int] | None:
+def _stable_abi_by_cmake(source: Path, users: list[Path]) -> tuple[int, int] | None:
     """A CMake file may name a target for only some of its libraries, so their symbols must agree."""
-    found = re.search(r"TORCH_TARGET_VERSION=(0[xX]0[2-9][0-9a-fA-F]{14})", build_files.cmake_text(project))
+    found = re.search(r"TORCH_TARGET_VERSION=(0[xX]0[2-9][0-9a-fA-F]{14})", project.cmake_text(source))
     if not found or any(map(_names_torchs_classes, users)):
         return None
     return stable_abi_target([f"-D{found[0]}"])
 
 
-def _require(tree: Path, requirement: str, target: Target, reporter: Reporter) -> None:
-    file = next(tree.glob("*.dist-info")) / "METADATA"
-    head, body = _sections(file)
-    given = [line.strip() for line in re.findall(r"(?mi)^Requires-Dist:(.*)", head)]
-    for text in given:
-        try:
-            theirs = Requirement(text)
-        except InvalidRequirement:
-            continue
-        build = f"{target.version}+{target.flavour}"
-        if (
-            theirs.name.lower() == "torch"
-            and not theirs.marker
-            and not theirs.specifier.contains(build, True)
-        ):
-            reporter.warn(
-                f"the project requires {theirs} and was built for {build}, so only `pip install --no-deps` "
-                "will take its wheel. Choose a torch that it supports."
-            )
-    if requirement not in given:
-        _write(file, f"{head}\nRequires-Dist: {requirement}", body)
-
-
-def _label(tree: Path, label: str) -> None:
+def _stamp(tree: Path, name: str, pin: Pin, chosen: Chosen, reporter: Reporter) -> str:
+    """Put the pin into the metadata. Gives the version, as a file's name has it."""
     folder = next(tree.glob("*.dist-info"))
-    head, body = _sections(folder / "METADATA")
-    version = re.findall(r"(?mi)^Version: *(\S+)", head)[0]
-    if version.endswith(label):
-        return
-    version = f"{version}{'.' if '+' in version else '+'}{label}"
-    _write(folder / "METADATA", re.sub(r"(?mi)^Version:.*", f"Version: {version}", head, count=1), body)
-    for each in (folder, folder.with_suffix(".data")):
-        if each.exists():
-            each.rename(tree / f"{folder.name.partition('-')[0]}-{version}{each.suffix}")
-
-
-def _sections(metadata: Path) -> tuple[str, str]:
-    head, _, body = metadata.read_text(encoding="utf-8", errors="surrogateescape").partition("\n\n")
-    return head.rstrip("\n"), body
-
-
-def _write(metadata: Path, head: str, body: str) -> None:
-    metadata.write_text(
-        f"{head}\n\n{body}" if body else f"{head}\n", encoding="utf-8", errors="surrogateescape"
+    head, _, body = (
+        (folder / "METADATA").read_text(encoding="utf-8", errors="surrogateescape").partition("\n\n")
     )
+    given = [line.strip() for line in re.findall(r"(?mi)^Requires-Dist:(.*)", head)]
+    for text in given if pin.requirement else ():
+        with suppress(InvalidRequirement):
+            theirs = Requirement(text)
+            if (
+                theirs.name.lower() == "torch"
+                and not theirs.marker
+                and not theirs.specifier.contains(chosen.name, True)
+            ):
+                reporter.warn(
+                    f"the project requires {theirs} and was built for {chosen.name}, so only `pip install --no-deps` "
+                    "will take its wheel. Choose a torch that it supports."
+                )
+    head = re.sub(
+        r"(?mi)^Version: *(\S+)", lambda found: f"Version: {pin.on_version(found[1])}", head, count=1
+    )
+    lines = [
+        head.rstrip("\n"),
+        *(f"Requires-Dist: {each}" for each in pin.on_requirements(given) if each not in given),
+    ]
+    text = "\n".join([*lines, "", body] if body else [*lines, ""])
+    (folder / "METADATA").write_text(text, encoding="utf-8", errors="surrogateescape")
+    version = pin.on_version(folder.stem.partition("-")[2])
+    for each in filter(Path.exists, (folder, folder.with_suffix(".data"))):
+        each.rename(tree / f"{name}-{version}{each.suffix}")
+    return version
 
 
-def _mend_rpath(path: Path, elf: Elf, tree: Path, private: list[str], site_folders: dict[str, str]) -> None:
+def _mend_rpath(path: Path, elf: Elf, tree: Path, private: list[Path], flags: BuildFlags) -> None:
     """CMake names the folders that it linked from, which hold stubs or end with the build."""
     before = list(elf.rpath if elf.runpath is None else elf.runpath)
-    roots = [Path(root).resolve() for root in private]
+    roots = [root.resolve() for root in private]
     after = [
         folder
         for folder in before
@@ -195,29 +187,16 @@ def _mend_rpath(path: Path, elf: Elf, tree: Path, private: list[str], site_folde
     ]
     if _links_torch(elf) and not path.relative_to(tree).parts[0].endswith(".data"):
         site = "$ORIGIN" + "/.." * (len(path.relative_to(tree).parts) - 1)
-        linked = filter(None, (_site_folder(name, site_folders) for name in elf.needed))
-        after = list(dict.fromkeys([*after, *(f"{site}/{folder}" for folder in ("torch/lib", *linked))]))
+        after = list(
+            dict.fromkeys(
+                [*after, *flags.rpaths_into_site(site, ["torch", *map(libraries.stem, elf.needed)])]
+            )
+        )
     has_siblings = any((path.parent / name).is_file() for name in elf.needed)
     if after != before and has_siblings and "$ORIGIN" not in after:
         after.insert(0, "$ORIGIN")  # The project's own libraries, which CMake found in its build folder.
-    if after == before:
-        return
-    patchelf = shutil.which("patchelf", path=sysconfig.get_path("scripts")) or shutil.which("patchelf")
-    if not patchelf:
-        raise ProvisionError(f"The rpath of {path.name} needs mending.", "Install patchelf.")
-    path.chmod(path.stat().st_mode | 0o200)
-    change = ["--force-rpath", "--set-rpath", ":".join(after)] if after else ["--remove-rpath"]
-    result = subprocess.run([patchelf, *change, path], capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise ProvisionError(f"patchelf cannot change {path.name}: {result.stderr.strip()}", "Report it.")
-
-
-def _site_folder(library: str, site_folders: dict[str, str]) -> str | None:
-    """Where pip puts it. From CUDA 13 on, the libraries that torch does not use lie beside the others."""
-    component, runtime = libraries.component_of_library(library), site_folders.get("cudart", "")
-    if component in libraries.NOT_TORCHS and runtime:
-        return runtime.replace("cuda_runtime", component)
-    return site_folders.get(libraries.stem(library))
+    if after != before:
+        set_rpath(path, after)
 
 
 def _is_below(folder: Path, root: Path) -> bool:

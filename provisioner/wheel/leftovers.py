@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from provisioner.extension.build_files import project_files, runs_cmake
+from provisioner.extension.project import project_files, runs_cmake
 
 _COMPILED = re.compile(r".*\.(o|a|so(\.\d+)*|dylib|cubin|fatbin|ptx)")
 _SETTINGS, _ASIDE = "CMakeCache.txt", "CMakeCache.txt.set-aside"

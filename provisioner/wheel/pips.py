@@ -16,11 +16,11 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import ProvisionError
-from provisioner.extension.progress import Watch, last_words
 from provisioner.report import Reporter
 from provisioner.settings.model import Settings
 from provisioner.settings.setup import BEST_MATCH
 from provisioner.sources.connect import connect
+from provisioner.system.output import Watch, last_words
 
 
 class Pip:

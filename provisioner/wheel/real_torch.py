@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from provisioner.errors import ProvisionError, Unavailable
-from provisioner.extension.target import Target, installed_in
+from provisioner.extension.choice import installed_in, settings_of
+from provisioner.extension.spec import Chosen
 from provisioner.model.plan import Plan
 from provisioner.report import Reporter, human_size
 from provisioner.sources.connect import connect
@@ -22,34 +23,34 @@ class RealTorch:
     def __init__(self, interpreter: Interpreter, pip: Pip, folder: Path, reporter: Reporter) -> None:
         self._interpreter, self._pip, self._folder, self._reporter = interpreter, pip, folder, reporter
 
-    def site_for(self, target: Target, why: str) -> Path:
+    def site_for(self, chosen: Chosen, why: str) -> Path:
         """The site-packages that has it."""
-        build = f"{target.version}+{target.flavour}"
+        build = chosen.name
         root = self._folder / f"torch-{build}"
         for sites in (self._interpreter.sites, [str(site) for site in root.glob("lib/*/site-packages")]):
-            if site := _site_with(target, sites):
+            if site := _site_with(chosen, sites):
                 self._reporter.note(
                     f"{why}, so the build uses the real torch {build} in {site}. That downloads nothing."
                 )
                 return site
-        requirement, index, size = self._offer(target, why)
+        requirement, index, size = self._offer(chosen, why)
         self._reporter.note(
             f"{why}, so the real torch {build} is installed for this run. That downloads about {human_size(size)}, "
             "less what pip has cached. To spare it, name an environment that has this torch with --python."
         )
         site = self._interpreter.make_environment(root)
         self._pip.install(root / "bin/python", [requirement], extra_index=index)
-        if not _site_with(target, [str(site)]):
+        if not _site_with(chosen, [str(site)]):
             raise ProvisionError(
                 f"For {requirement}, pip installed another build than {build}.", _own_environment(build)
             )
         return site
 
-    def _offer(self, target: Target, why: str) -> tuple[str, str | None, int]:
+    def _offer(self, chosen: Chosen, why: str) -> tuple[str, str | None, int]:
         """What to ask pip for, a further index that has it, and its size with NVIDIA's wheels."""
-        assert target.plan
-        plan, settings = Plan.from_json(target.plan), target.settings
-        version = distribution_version(target, [])
+        assert chosen.plan
+        plan, settings = Plan.from_json(chosen.plan), settings_of(chosen)
+        version = distribution_version(chosen, [])
         requirement, index, torch = f"torch=={version}", None, plan.torch
         with connect(settings, self._reporter, planning=True) as (catalog, archives):
             if plan.torch.origin == "archive" and plan.torch.is_wheel:
@@ -73,23 +74,23 @@ class RealTorch:
         return requirement, index, size
 
 
-def distribution_version(target: Target, sites: list[str]) -> str:
+def distribution_version(chosen: Chosen, sites: list[str]) -> str:
     """As an installer knows this build. PyPI's wheels do not show their flavour, and PyTorch's own do."""
-    if site := _site_with(target, sites):
+    if site := _site_with(chosen, sites):
         for folder in site.glob("torch-*.dist-info"):
             return folder.stem.partition("-")[2]
-    assert target.plan
-    plan = Plan.from_json(target.plan)
+    assert chosen.plan
+    plan = Plan.from_json(chosen.plan)
     if plan.torch.is_wheel and not plan.cut_from and plan.torch.filename.startswith("torch-"):
         return plan.torch.filename.split("-")[1]
     return f"{plan.version}+{plan.flavour}" if plan.platform.system.has_cuda else plan.version
 
 
-def _site_with(target: Target, sites: list[str]) -> Path | None:
+def _site_with(chosen: Chosen, sites: list[str]) -> Path | None:
     installed = installed_in(sites)
     is_it = installed and (installed.identity.version, installed.identity.flavour) == (
-        target.version,
-        target.flavour,
+        chosen.version,
+        chosen.flavour,
     )
     return installed.site if installed and is_it else None
 

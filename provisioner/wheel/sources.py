@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from provisioner.errors import UsageError
-from provisioner.extension.target import installed_in
+from provisioner.extension.choice import installed_in
 from provisioner.urls import shown
 from provisioner.wheel.interpreter import Interpreter
 from provisioner.wheel.pips import Pip

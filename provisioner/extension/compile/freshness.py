@@ -21,7 +21,7 @@ from provisioner.model.plan import short_hash
 from provisioner.toolchain import arguments
 
 if TYPE_CHECKING:
-    from provisioner.extension.ninja import Step
+    from provisioner.extension.compile.ninja import Step
 
 _VARIABLES = ("CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH", *arguments.VARIABLES)
 

@@ -3,16 +3,17 @@
 import runpy
 import sys
 
-from provisioner.extension import context
-
 
 def main() -> None:
     del sys.argv[0]
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except BaseException as last:
+        from provisioner.extension.inside.build import current
+        from provisioner.extension.spec import BuildReport
+
         chain: list[BaseException] = [last]
         while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
             chain.append(earlier)
-        context.leave_note("ending", [f"{type(each).__name__}: {each}"[:4000] for each in chain])
+        current().tell(BuildReport(ending=[f"{type(each).__name__}: {each}"[:4000] for each in chain]))
         raise

@@ -1,0 +1,173 @@
+"""Decide which torch the extensions of a project are built for."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from provisioner.errors import Unavailable
+from provisioner.extension.project import cuda_sources
+from provisioner.extension.spec import Chosen, Stage
+from provisioner.lock.lookup import project_lock
+from provisioner.model.versions import Identity, dotted, full_version, release_numbers
+from provisioner.report import Reporter
+from provisioner.resolve import releases
+from provisioner.resolve.host import host_platform
+from provisioner.resolve.query import Choice, Query
+from provisioner.settings import values
+from provisioner.settings.model import Layer, Settings, load_settings
+from provisioner.settings.toml import read_toml
+from provisioner.settings.unpacked import torch_among
+
+
+class Installed(NamedTuple):
+    site: Path
+    identity: Identity
+
+
+def settings_of(chosen: Chosen) -> Settings:
+    return replace(load_settings(chosen.overrides, Path(chosen.folder)), cuda_required=chosen.cuda_required)
+
+
+def installed_in(sites: list[str]) -> Installed | None:
+    torch = torch_among(sites)
+    return torch and Installed(torch.path.parent, torch.identity)
+
+
+def choose(
+    stage: Stage,
+    compiles_cuda: bool | None,
+    sites: list[str] | None,
+    origin: str | None,
+    resolve: Callable[[Settings, Reporter], Choice],
+    reporter: Reporter,
+) -> Chosen:
+    """`provision wheel` gives the `sites` of its --python, and the `origin` of a version that it has passed on."""
+    cuda_required = bool(cuda_sources(Path.cwd())) if compiles_cuda is None else compiles_cuda
+    installed, document = installed_in(sites or _visible_sites()), _pyproject()
+
+    def with_overrides(overrides: dict[str, str]) -> Settings:
+        return replace(load_settings(overrides), cuda_required=cuda_required)
+
+    own = with_overrides({})
+    beside_torch = own.runtime == "torch"
+    is_followed = installed and beside_torch and not own.is_given
+    followed = _following(installed.identity, own, reporter) if installed and is_followed else {}
+    # The build cannot see the environment that `installed` means, so that torch is named by its folder.
+    its_files = {"torch": "latest", "archive": str(installed.site / "torch")} if installed else {}
+    if own.installed and not own.archive:
+        followed = its_files
+    overrides = {
+        "profile": "build" if beside_torch else "lean" if own.profile == "lean" else "full",
+        **followed,
+    }
+    settings, plan = with_overrides(overrides), None
+    if stage != "sdist":
+        try:
+            choice = resolve(settings, reporter)
+        except Unavailable:
+            if not (is_followed and followed) or project_lock(own):
+                raise
+            # A nightly that upstream has deleted, or a build of the user's own.
+            overrides |= its_files
+            settings = with_overrides(overrides)
+            choice = resolve(settings, reporter)
+        is_guess = beside_torch and not (settings.torch or settings.is_given or project_lock(settings))
+        declared = _declared_torch(document) if is_guess and own.comes_from("torch", Layer.DEFAULT) else ""
+        if declared and not values.allows(declared, choice.plan.version):
+            overrides["torch"] = declared
+            settings = with_overrides(overrides)
+            choice = replace(resolve(settings, reporter), source=f"the project's torch{declared}")
+        plan, version, flavour = choice.plan.to_json(), choice.plan.version, choice.plan.flavour
+        why = f"the installed torch {installed.identity}" if installed and followed else choice.source
+        why = why if own.comes_from("torch", Layer.DEFAULT) else origin or own.origin("torch").shown
+        runtime = "pip's torch" if beside_torch else "the cache"
+        reporter.note(f"building for torch {choice.plan} (from {why}), to run against {runtime}")
+        if is_guess and "==" not in declared:
+            reporter.warn(
+                f"no version is set and no installed torch can be seen from the build, so {version} "
+                f'{flavour} is a guess. Set LIBTORCH_VERSION, or torch = "..." in [tool.provision].'
+            )
+    elif own.installed and installed and installed.identity.flavour:
+        version, flavour = installed.identity.version, installed.identity.flavour
+    else:  # Good enough for a setup.py that is only asked to list its sources.
+        numbers = release_numbers(settings.torch.lstrip("=>~")) or (2, max(releases.RELEASES))
+        version = dotted((*numbers, 0, 0)[:3])
+        flavour = settings.flavour or releases.usual_index_flavour(version)
+    supported = releases.architectures(version, flavour, host_platform()) if flavour.is_cuda else []
+    table = document.get("project", {"dynamic": ["version", "dependencies"]})
+    return Chosen(
+        version,
+        str(flavour),
+        plan,
+        str(Path.cwd()),
+        overrides,
+        cuda_required,
+        own.runtime,
+        own.origin("local_label").shown if own.local_label else None,
+        settings.flavour is not None or own.lock_path.exists(),
+        own.arch,
+        full_version(version, flavour, host_platform()),
+        [10 * major + minor for major, minor in supported],
+        str(installed.site) if installed else None,
+        {key: table.get(key) for key in ("version", "dependencies") if key not in table.get("dynamic", ())},
+    )
+
+
+def _pyproject() -> dict[str, Any]:
+    return read_toml(file) if (file := Path("pyproject.toml")).is_file() else {}
+
+
+def _declared_torch(document: dict[str, Any]) -> str:
+    """The versions that pyproject.toml allows, to build and to run, as a setting. Empty if it leaves that open."""
+    from packaging.requirements import Requirement
+
+    limits = []
+    for table, key in (("build-system", "requires"), ("project", "dependencies")):
+        for text in document.get(table, {}).get(key, ()):
+            with suppress(ValueError):  # Not a requirement, or one for a torch that we cannot provision.
+                each = Requirement(text)
+                if each.name.lower() == "torch" and (not each.marker or each.marker.evaluate()):
+                    limits += [values.version(str(limit).partition("+")[0]) for limit in each.specifier]
+    return ",".join(dict.fromkeys(limits))
+
+
+def _visible_sites() -> list[str]:
+    """Where the environment that pip or uv installs into keeps its packages."""
+    # pip's isolation hides it from sys.path, but not from sysconfig.
+    visible = [*map(str, sys.path), sysconfig.get_path("platlib"), sysconfig.get_path("purelib")]
+    if "UV" not in os.environ:
+        return visible
+    # uv tells a build nothing of where it installs, so look as it does: activated, .venv, the system.
+    activated = (Path(folder).parent for folder in os.get_exec_path())
+    above = (folder / ".venv" for folder in (Path.cwd(), *Path.cwd().parents))
+    roots = (
+        root
+        for root in (*activated, *above)
+        if root != Path(sys.prefix) and os.path.isfile(root / "pyvenv.cfg")
+    )
+    return [*visible, *map(str, next(roots, Path(sys.base_prefix)).glob("lib/python3*/site-packages"))]
+
+
+def _following(installed: Identity, settings: Settings, reporter: Reporter) -> dict[str, str]:
+    """What the installed torch fills in of all that the settings and the lock leave open."""
+    if installed.flavour is None:
+        reporter.warn(
+            f"the installed torch {installed} is not a cpu or CUDA build of 2.0 or newer, so it is passed over."
+        )
+        return {}
+    named = None if settings.comes_from("flavour", Layer.DEFAULT) else settings.flavour
+    followed = replace(settings, torch=f"=={installed.version}", flavour=named or installed.flavour)
+    lock = project_lock(settings)
+    if values.allows(settings.torch or followed.torch, installed.version) and (
+        lock is None or any(map(Query(followed).fits, lock.plans))
+    ):
+        return {"torch": followed.torch, "flavour": str(followed.flavour)}
+    reporter.warn(f"the installed torch {installed} is not the build that the settings or the lock ask for.")
+    return {}

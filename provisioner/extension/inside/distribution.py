@@ -1,0 +1,126 @@
+"""Give a wheel the torch requirement and the label of the build that it is for.
+
+Our entry point calls `wrap_commands`, since build_ext runs too late for this.
+"""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from provisioner.errors import ProvisionError
+from provisioner.extension import project
+from provisioner.extension.inside.build import Build, current, ending_setup_on_error
+from provisioner.extension.inside.classes import CppExtension, stable_abi_of, wants_cuda
+from provisioner.extension.inside.command import BuildExtension
+from provisioner.extension.spec import BuildReport
+from provisioner.extension.wheels import Pin, pin_for, refuse_stubs, report_missing_cuda
+from provisioner.system.turns import turn_at
+
+_MAKES_METADATA = {"dist_info", "bdist_wheel", "editable_wheel", "install", "develop"}
+
+
+def wrap_commands(distribution: Any) -> None:
+    run_commands = distribution.run_commands
+    if run_commands.__module__ == __name__:  # The environment of a real torch may have our entry point too.
+        return
+
+    def run_with_metadata() -> None:
+        # By now the command line and pyproject.toml have been read.
+        ours = [module for module in distribution.ext_modules or () if isinstance(module, CppExtension)]
+        build, builds = current(), not {"egg_info", "dist_info", "sdist"}.issuperset(distribution.commands)
+        with ending_setup_on_error():
+            if build.spec.unmodified and builds:
+                _require_cuda_code(distribution.ext_modules or (), build)
+            if ours:
+                _use_our_command(distribution)
+            if build.spec.line and builds:
+                _tell_provision_wheel(distribution, ours, build)
+            elif ours and not build.spec.line:
+                _adjust(distribution, ours, build)
+            with _turn(distribution) if ours and not build.spec.line else nullcontext():
+                run_commands()
+            for command, _, path in distribution.dist_files if ours else ():
+                if command == "bdist_wheel":
+                    refuse_stubs(Path(path))
+
+    distribution.run_commands = run_with_metadata
+
+
+@contextmanager
+def _turn(distribution: Any) -> Iterator[None]:
+    """Builds of one folder share its build/, where an interrupted one also leaves the files of its wheel."""
+    with turn_at(Path.cwd(), current().reporter):
+        if "bdist_wheel" in distribution.commands:
+            base = distribution.get_option_dict("build").get("build_base", ("", "build"))[1]
+            for staging in Path(base).glob("bdist.*/wheel"):
+                shutil.rmtree(staging)
+        yield
+
+
+def _use_our_command(distribution: Any) -> None:
+    """Torch's extensions carry their include folders, so some projects never name its command."""
+    theirs = distribution.cmdclass.get("build_ext", BuildExtension)
+    if not issubclass(theirs, BuildExtension):
+        is_plain = issubclass(BuildExtension, theirs)
+        theirs = BuildExtension if is_plain else type(theirs.__name__, (theirs, BuildExtension), {})
+    distribution.cmdclass["build_ext"] = theirs
+
+
+def _tell_provision_wheel(distribution: Any, ours: list[CppExtension], build: Build) -> None:
+    """It changes the finished wheel, which works for static metadata too."""
+    torchs = [each for each in distribution.ext_modules or () if "c10" in getattr(each, "libraries", ())]
+    if extensions := [*ours, *torchs]:
+        build.chosen(any(map(wants_cuda, extensions)))
+        build.tell(BuildReport(stable_abi=list(map(stable_abi_of, extensions))))
+
+
+def _adjust(distribution: Any, extensions: list[CppExtension], build: Build) -> None:
+    is_sdist = _MAKES_METADATA.isdisjoint(distribution.commands)
+    if is_sdist and "sdist" not in distribution.commands:
+        return
+    chosen = build.chosen(any(map(wants_cuda, extensions)))
+    pin, static = pin_for(chosen, list(map(stable_abi_of, extensions))), chosen.static_metadata
+    if is_sdist:  # It must mark its requirements as dynamic, or installers would trust them for the wheel.
+        pin = Pin(pin.requirement and "torch", None)
+    if "dependencies" not in static:
+        requirements = pin.on_requirements(distribution.install_requires or ())
+        distribution.install_requires = distribution.metadata.install_requires = requirements
+    elif (
+        pin.requirement and not is_sdist and not _says_as_much(static["dependencies"] or (), pin.requirement)
+    ):
+        build.reporter.warn(
+            f"the wheel should require {pin.requirement}, but static [project] dependencies leave no room for "
+            'it. Add "dependencies" to `dynamic`, and give them as install_requires in setup().'
+        )
+    if pin.label and "version" in static:
+        raise ProvisionError(
+            f"local-label (from {chosen.label_origin}) cannot change a static [project] version.",
+            'Add "version" to `dynamic`, and give it in setup().',
+        )
+    if pin.label:
+        distribution.metadata.version = pin.on_version(distribution.get_version())
+
+
+def _says_as_much(given: Iterable[str], requirement: str) -> bool:
+    return any(
+        re.match(re.escape(requirement.removesuffix(".*")) + r"\b", "".join(each.split())) for each in given
+    )
+
+
+def _require_cuda_code(extensions: Sequence[Any], build: Build) -> None:
+    """A setup.py written for torch may look for a GPU in its own way, and quietly leave CUDA out."""
+    if not project.cuda_sources(Path.cwd()):
+        return
+    if not any(map(wants_cuda, extensions)):
+        # Where something else may build it, such as CMake, or it may be data, only the finished wheel can tell.
+        is_open = not extensions or not build.spec.chosen or project.runs_cmake(Path.cwd())
+        if any(not extension.sources for extension in extensions) or (build.spec.line and is_open):
+            return
+        if build.chosen().flavour.is_cuda:
+            report_missing_cuda("setup.py builds no CUDA code", build.chosen(), build.reporter)
+    build.tell(BuildReport(is_cuda_checked=True))

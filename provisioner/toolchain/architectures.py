@@ -1,0 +1,46 @@
+"""Which GPUs to compile for."""
+
+from __future__ import annotations
+
+from provisioner.errors import ProvisionError
+from provisioner.model.architecture import Architecture
+from provisioner.resolve.host import host_graphics
+from provisioner.settings.architectures import VARIABLE, listed, parse_list
+from provisioner.toolchain.nvcc import Nvcc
+
+
+def wanted(arch: str | None, nvcc: Nvcc, supported: list[int]) -> list[Architecture]:
+    """From --arch, else TORCH_CUDA_ARCH_LIST, else this host's GPUs, else all that the flavour supports."""
+    if named := _named(arch):
+        return nvcc.require(named, "--arch" if arch else VARIABLE)
+    require_gpu_for(arch)
+    known = nvcc.architectures()
+    chosen = nvcc.require(native(known), "this host's GPUs") or [
+        Architecture(n) for n in supported if n in known
+    ]
+    return [each._replace(ptx=not arch and each == chosen[-1]) for each in chosen]
+
+
+def devices(arch: str | None) -> list[int]:
+    return [each.number for each in _named(arch)] or host_gpus()
+
+
+def host_gpus() -> list[int]:
+    return [10 * major + minor for major, minor in host_graphics().capabilities]
+
+
+def native(known: list[int]) -> list[Architecture]:
+    """A GPU that is not among the `known` runs the code of an earlier one of its generation."""
+    best = (max((n for n in known if Architecture(n).runs_on(gpu)), default=gpu) for gpu in host_gpus())
+    return list(map(Architecture, sorted(set(best))))
+
+
+def require_gpu_for(arch: str | None) -> None:
+    if arch == "native" and not host_gpus():
+        raise ProvisionError(
+            "--arch is native, and this host has no GPU.", "Name the one to build for, as in --arch 8.6."
+        )
+
+
+def _named(arch: str | None) -> list[Architecture]:
+    return [] if arch == "native" else parse_list(arch) if arch else listed()

@@ -1,0 +1,96 @@
+"""The trees that a build draws on. Each knows its path, its archives and how it is filled."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from provisioner.emit.flags import build_flags
+from provisioner.emit.in_prefix import add_to_staged
+from provisioner.model.plan import Plan, Profile
+from provisioner.report import Reporter
+from provisioner.settings.model import Settings
+from provisioner.store.cache import Cache
+from provisioner.store.facts import read_facts
+
+if TYPE_CHECKING:
+    from provisioner.assemble.fetcher import Fetcher
+    from provisioner.sources.archives import Archives
+    from provisioner.store.writer import Writer
+
+
+class Tree:
+    def __init__(self, cache: Cache, plan: Plan, kind: str) -> None:
+        """`kind` is part of its name. Its plan is cut down, so that its facts do not depend on the other trees."""
+        self.kind, self.path = kind, cache.tree(plan, kind)
+        self.plan = replace(
+            plan, extras=plan.extras if kind == "cuda" else None, gcc=plan.gcc * (kind == "gcc")
+        )
+
+    def make(self, archives: Archives, writer: Writer, reporter: Reporter, *, repair: bool = False) -> bool:
+        """False if it was there by now."""
+        from provisioner.assemble.fetcher import Fetcher
+
+        def fill(root: Path) -> None:
+            with Fetcher(archives, self.plan, root.parent, writer.cache, reporter) as fetcher:
+                self._fill(fetcher, root, reporter)
+
+        return writer.ensure(self.path, self.plan, fill, repair=repair)
+
+    def _fill(self, fetcher: Fetcher, root: Path, reporter: Reporter) -> None:
+        raise NotImplementedError
+
+
+class Prefix(Tree):
+    def _fill(self, fetcher: Fetcher, root: Path, reporter: Reporter) -> None:
+        from provisioner.assemble.prefix import fill_prefix
+
+        fill_prefix(fetcher, self.plan, Profile.parse(self.kind), root, reporter)
+        if facts := read_facts(root):
+            add_to_staged(build_flags(root, facts))
+
+
+class CudaHome(Tree):
+    def _fill(self, fetcher: Fetcher, root: Path, reporter: Reporter) -> None:
+        from provisioner.assemble.toolkit import fill_toolkit
+
+        fill_toolkit(fetcher, self.plan, self.kind, root)
+
+
+class HostCompiler(Tree):
+    def _fill(self, fetcher: Fetcher, root: Path, reporter: Reporter) -> None:
+        from provisioner.assemble.gcc import fill_gcc
+
+        fill_gcc(fetcher, self.plan, root)
+
+
+def wanted_trees(settings: Settings, plan: Plan) -> list[Tree]:
+    """The prefix comes first."""
+    cache = Cache(settings.cache_dir)
+    trees: list[Tree] = [Prefix(cache, plan, settings.prefix_kind)]
+    if settings.nvcc and plan.is_cuda:
+        trees.append(CudaHome(cache, plan, "nvcc" if plan.extras is None else "cuda"))
+    return [*trees, HostCompiler(cache, plan, "gcc")] if settings.gcc else trees
+
+
+def repair(path: Path, settings: Settings, reporter: Reporter) -> None:
+    """Make a damaged tree again from its own Plan, and put its files right where they are."""
+    from provisioner.errors import ProvisionError
+    from provisioner.lock.file import read_lock
+    from provisioner.resolve import tools
+    from provisioner.sources.connect import connect
+    from provisioner.store.writer import Writer
+
+    cache, facts, lock = Cache(settings.cache_dir), read_facts(path), read_lock(settings.lock_path)
+    # If the tree's own facts are damaged too, its name still says which of the known Plans it is.
+    for plan in (*([facts.plan] if facts else ()), *cache.remembered(), *(lock.plans if lock else ())):
+        plan = tools.as_remembered(plan, cache, with_gcc=True)
+        for kind in (kind for kind, other in cache.trees_of(plan).items() if other == path):
+            tree = {"nvcc": CudaHome, "cuda": CudaHome, "gcc": HostCompiler}.get(kind, Prefix)(
+                cache, plan, kind
+            )
+            with connect(settings, reporter) as (_, archives):
+                tree.make(archives, Writer(cache, reporter), reporter, repair=True)
+            return
+    raise ProvisionError(f"Nothing says what {path} was made from.", "Provision that build again.")

@@ -1,0 +1,138 @@
+"""Run a project's backend in a fresh Python environment, answer its questions, and collect its report."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from provisioner.about import SPEC_VARIABLE, VERSION
+from provisioner.emit.environment import as_variables
+from provisioner.errors import ProvisionError
+from provisioner.extension import project
+from provisioner.extension.inside.backend import SITE
+from provisioner.extension.prepare import Preparation
+from provisioner.extension.spec import BuildReport, BuildSpec, Chosen, Need, Question
+from provisioner.report import EachOnce, Reporter
+from provisioner.settings.model import OPTIONS, Settings
+from provisioner.system.line import Listener
+from provisioner.system.output import Watch
+from provisioner.toolchain.caching import for_caches
+from provisioner.toolchain.variables import cache_defaults
+from provisioner.wheel.failure import BuildFailed
+from provisioner.wheel.interpreter import Interpreter
+
+_ENTRY_POINTS = "[setuptools.finalize_distribution_options]\nprovisioner = provisioner.entry_point:attach\n"
+_RUNNER = """import sys
+sys.path = [folder for folder in sys.path if folder]
+from provisioner.extension.inside.runner import main
+main()"""
+
+
+class Supervisor(ExitStack):
+    def __init__(
+        self, source: Path, workspace: Path, interpreter: Interpreter, settings: Settings, reporter: Reporter
+    ) -> None:
+        super().__init__()
+        self.source, self.workspace, self.settings = source, workspace, settings
+        self.python, self.build_folder = workspace / "environment/bin/python", workspace / "build"
+        self._site = interpreter.make_environment(workspace / "environment")
+        self._lend_our_package()
+        # A folder has its own settings. An sdist is unpacked elsewhere, and is given ours.
+        ours = as_variables(settings, from_file=source.is_relative_to(workspace))
+        self._variables = self._environment(ours)
+        self.spec = BuildSpec(unmodified=True, line=str(workspace / "line"))
+        self.report = BuildReport()
+        # The torch of the latest answer. A project that does not use torch asks for none.
+        self.chosen: Chosen | None = None
+        self._reporter = EachOnce(reporter)  # setup.py runs several times.
+        origin = settings.origin("torch").shown if OPTIONS["torch"].variable in ours else None
+        self._preparation = self.enter_context(
+            Preparation(self._reporter, workspace, interpreter.sites, origin)
+        )
+        listener = self.enter_context(Listener(str(self.spec.line), self._reply_to))
+        self._watch = Watch(workspace / "build.log", reporter.note, reporter.detail, listener)
+
+    def choose(self) -> Chosen:
+        chosen = self.chosen or self.prepare("choice")[0].chosen
+        assert chosen
+        return chosen
+
+    def prepare(self, need: Need) -> tuple[BuildSpec, dict[str, str]]:
+        """Without being asked."""
+        question = Question(need, None, str(self.source), str(self._site), self._variables)
+        return self._answer(replace(self.spec, chosen=self.chosen), question)
+
+    def use_real_torch(self, site: Path) -> None:
+        """Behind the build's own packages, as that environment has others beside torch."""
+        (self._site / "provision.pth").write_text(f"import sys; sys.path.append({str(site)!a})\n")
+        self.spec = replace(self.spec, real_torch=str(site))
+
+    def run(
+        self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
+    ) -> None:
+        # Elsewhere the stand-in asks for the tools, when setup.py imports it.
+        is_foreign = self.spec.real_torch or project.cmake_uses_torch(self.source)
+        spec, variables = self.prepare("tools") if is_foreign else (self.spec, self._variables)
+        variables = {
+            **variables,
+            **(extra_environ or {}),
+            SPEC_VARIABLE: json.dumps(asdict(spec), default=str),
+        }
+        self.report = BuildReport(lacking=self.report.lacking)
+        if self._watch.run([cmd[0], "-c", _RUNNER, *cmd[1:]], variables, self.source):
+            raise BuildFailed(self._watch, self.report)
+
+    def _reply_to(self, message: dict[str, Any]) -> object:
+        if "report" in message:
+            self.report += (part := BuildReport(**message["report"]))
+            for text in part.messages:
+                warning = text.removeprefix("warning: ")
+                (self._reporter.note if warning == text else self._reporter.warn)(warning)
+            return None
+        try:
+            spec, variables = self._answer(
+                BuildSpec.from_json(message["spec"]), Question(*message["question"])
+            )
+        except ProvisionError as error:
+            return {"error": [error.cause, error.next_step]}
+        return {"spec": asdict(spec), "variables": variables}
+
+    def _answer(self, spec: BuildSpec, question: Question) -> tuple[BuildSpec, dict[str, str]]:
+        spec, variables = self._preparation.answer(spec, question)
+        self.chosen = spec.chosen
+        return spec, variables
+
+    def _environment(self, ours: Mapping[str, str]) -> dict[str, str]:
+        """Backends are told to build in a folder of this run, where there is nothing from another."""
+        base, config = str(self.build_folder).replace("%", "%%"), self.workspace / "build.cfg"
+        text = f"[build]\nbuild_base = {base}\nbuild_lib = {base}/lib\n[egg_info]\negg_base = {base}\n"
+        config.write_bytes(os.fsencode(text))
+        variables = {
+            **cache_defaults(self.workspace if self.source.is_relative_to(self.workspace) else self.source),
+            **for_caches(os.environ),
+            **ours,
+            "PATH": os.pathsep.join((str(self.python.parent), os.environ.get("PATH", os.defpath))),
+            "VIRTUAL_ENV": str(self.python.parents[1]),  # CMake looks there first for Python.
+            "DIST_EXTRA_CONFIG": str(config),
+            "SKBUILD_BUILD_DIR": str(self.build_folder / "cmake").replace("{", "{{").replace("}", "}}"),
+            "PYTHONUNBUFFERED": "1",
+        }
+        variables.pop("NINJA_STATUS", None)
+        return variables
+
+    def _lend_our_package(self) -> None:
+        """It alone, since its dependencies may be for another Python."""
+        (self._site / "provisioner").symlink_to(Path(__file__).parents[1])
+        metadata = self._site / f"libtorch_provisioner_hook-{VERSION}.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text(
+            f"Metadata-Version: 2.1\nName: libtorch-provisioner-hook\nVersion: {VERSION}\n"
+        )
+        (metadata / "entry_points.txt").write_text(_ENTRY_POINTS)
+        # In front, in case a build requirement drags the real torch in.
+        (self._site / "provision.pth").write_text(f"import sys; sys.path.insert(0, {str(SITE)!a})\n")
