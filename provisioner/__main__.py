@@ -1,6 +1,5 @@
 """Where the command starts. It imports nothing before it can answer Ctrl-C."""
 
-
 import gc
 
 

@@ -12,7 +12,17 @@ import pytest
 
 from provisioner.store import manifest
 from support.builds import assert_runs, snapshot, wait_until
-from support.commands import PROVISION, cli, error_of, json_of, needs, prefix_of, run, start
+from support.commands import (
+    PROVISION,
+    cli,
+    error_of,
+    json_of,
+    needs,
+    prefix_of,
+    require_mount_namespaces,
+    run,
+    start,
+)
 from support.server import is_bulk, times
 
 
@@ -163,8 +173,7 @@ def test_a_cache_works_at_another_path_with_its_hard_links_lost(prefixes, cache,
 
 @needs("unshare", "pkg-config")
 def test_a_read_only_cache_serves_its_prefixes_and_hooks(prefixes, cache):
-    if run("unshare", "--map-root-user", "--mount", "true", status=None).returncode:
-        pytest.skip("mount namespaces are not available")
+    require_mount_namespaces()
     mount = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
     read_only = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, cache, *PROVISION)
     assert run(*read_only, "libtorch", "2.9.1+cu128").stdout == f"{prefixes[1]}\n"

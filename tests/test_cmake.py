@@ -21,6 +21,7 @@ from support.commands import (
     json_of,
     needs,
     prefix_of,
+    require_mount_namespaces,
     run,
     run_bare,
 )
@@ -298,8 +299,7 @@ def test_a_run_that_dies_before_the_manifest_is_finished_by_the_next(older_prefi
 
 
 def test_an_older_prefix_that_is_read_only_gets_a_warning(older_prefix, cache):
-    if run("unshare", "--map-root-user", "--mount", "true", status=None).returncode:
-        pytest.skip("mount namespaces are not available")
+    require_mount_namespaces()
     prefix = older_prefix()
     mount = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
     read_only = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, cache, *PROVISION, "libtorch")

@@ -13,7 +13,17 @@ import pytest
 
 import provisioner
 from support.builds import assert_runs, leftovers, wait_until
-from support.commands import PROVISION, REPOSITORY, cli, error_of, json_of, needs, prefix_of, run, start
+from support.commands import (
+    PROVISION,
+    REPOSITORY,
+    cli,
+    error_of,
+    json_of,
+    prefix_of,
+    require_mount_namespaces,
+    run,
+    start,
+)
 from support.server import is_bulk, times
 
 
@@ -81,11 +91,9 @@ def test_different_requests_at_once_share_their_downloads(upstream):
     cli("cache", "verify")
 
 
-@needs("unshare")
 @pytest.mark.parametrize(("size", "words"), [("4m", "needs 7.5 MB"), ("100m,nr_inodes=60", "No space left")])
 def test_a_full_disk_gives_a_clear_error_and_the_next_run_works(torch, upstream, cache, size, words):
-    if run("unshare", "--map-root-user", "--mount", "true", status=None).returncode:
-        pytest.skip("mount namespaces are not available")
+    require_mount_namespaces()
     cache.mkdir()
     script = f"""mount -t tmpfs -o size={size} none "$0" && ! "$@" libtorch && [ -z "$(find "$0" -name .ok)" ] &&
         echo "full" >&2 && mount -o remount,size=100m,nr_inodes=9999 "$0" && "$@" libtorch && "$@" cache verify"""

@@ -62,11 +62,15 @@ def link_or_copy(source: Path | str, destination: Path | str) -> None:
 
 
 def record_digest(path: Path) -> str:
+    return base64.urlsafe_b64encode(sha256_of(path)).decode().rstrip("=")
+
+
+def sha256_of(path: Path) -> bytes:
     digest = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
         while block := file.read(1 << 20):
             digest.update(block)
-    return base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
+    return digest.digest()
 
 
 def _copy(source: Path | str, destination: Path | str) -> None:

@@ -157,7 +157,7 @@ def _native(flags: BuildFlags, reporter: Reporter) -> str:
     from provisioner.toolchain.nvcc import Nvcc, users_nvcc
 
     home = flags.cuda_home
-    nvcc = Nvcc.at(home / "bin/nvcc", home) if home else users_nvcc(flags.plan.flavour)[0]
+    nvcc = Nvcc.in_home(home) if home else users_nvcc(flags.plan.flavour)[0]
     if not (architectures := native(nvcc.architectures() if nvcc else [])):
         reporter.warn("the setting arch is native, and this host has no GPU, so CMake passes over it.")
     return spelled(architectures, ";") or "native"

@@ -17,7 +17,7 @@ from provisioner.settings import values
 from provisioner.settings.model import Layer, Origin, load_settings
 
 if TYPE_CHECKING:
-    from provisioner.wheel.driver import Built, Failed
+    from provisioner.wheel.job import Built, Failed
 
 
 @click.command("wheel")
@@ -66,13 +66,14 @@ def wheel_command(
     from provisioner.toolchain.architectures import require_gpu_for
     from provisioner.wheel import sources
     from provisioner.wheel.destination import require_writable
-    from provisioner.wheel.driver import Built, Driver
+    from provisioner.wheel.driver import build_all
     from provisioner.wheel.interpreter import Interpreter
+    from provisioner.wheel.job import Built, Job
     from provisioner.wheel.pips import Pip
 
     if not projects and not files:
         raise UsageError("There is nothing to build.", sources.WHAT_IT_TAKES)
-    settings, backend_settings = load_settings(given), _config_settings(config)
+    settings, options = load_settings(given), _config_settings(config)
     _check_requirements(requirements)
     require_gpu_for(settings.arch)
     interpreter = Interpreter.named(python)
@@ -95,18 +96,10 @@ def wheel_command(
             if source.left_to_pip:
                 reporter.note(f"{source.label} is left to pip: {source.left_to_pip}")
         wanted = [source for source in asked if not source.left_to_pip]
-        driver = Driver(
-            settings,
-            interpreter,
-            pip,
-            destination,
-            backend_settings,
-            requirements,
-            stand_in,
-            exact_torch,
-            reporter,
+        job = Job(
+            settings, interpreter, pip, reporter, destination, options, requirements, stand_in, exact_torch
         )
-        for outcome in driver.build(wanted):
+        for outcome in build_all(job, wanted):
             reporter.close()
             if isinstance(outcome, Built):
                 built.append(outcome)

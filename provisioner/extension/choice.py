@@ -9,11 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from packaging.requirements import Requirement
 
 from provisioner.errors import Unavailable
 from provisioner.extension.project import cuda_sources
-from provisioner.extension.spec import Chosen, Stage
+from provisioner.extension.spec import BuildSpec, Chosen
 from provisioner.lock.lookup import project_lock
 from provisioner.model.versions import Identity, dotted, full_version, release_numbers
 from provisioner.report import Reporter
@@ -26,31 +28,19 @@ from provisioner.settings.toml import read_toml
 from provisioner.settings.unpacked import torch_among
 
 
-class Installed(NamedTuple):
-    site: Path
-    identity: Identity
-
-
 def settings_of(chosen: Chosen) -> Settings:
     return replace(load_settings(chosen.overrides, Path(chosen.folder)), cuda_required=chosen.cuda_required)
 
 
-def installed_in(sites: list[str]) -> Installed | None:
-    torch = torch_among(sites)
-    return torch and Installed(torch.path.parent, torch.identity)
-
-
 def choose(
-    stage: Stage,
+    spec: BuildSpec,
     compiles_cuda: bool | None,
-    sites: list[str] | None,
-    origin: str | None,
     resolve: Callable[[Settings, Reporter], Choice],
     reporter: Reporter,
 ) -> Chosen:
-    """`provision wheel` gives the `sites` of its --python, and the `origin` of a version that it has passed on."""
     cuda_required = bool(cuda_sources(Path.cwd())) if compiles_cuda is None else compiles_cuda
-    installed, document = installed_in(sites or _visible_sites()), _pyproject()
+    installed = torch_among(spec.sites or _visible_sites())
+    document = read_toml(file) if (file := Path("pyproject.toml")).is_file() else {}
 
     def with_overrides(overrides: dict[str, str]) -> Settings:
         return replace(load_settings(overrides), cuda_required=cuda_required)
@@ -60,7 +50,7 @@ def choose(
     is_followed = installed and beside_torch and not own.is_given
     followed = _following(installed.identity, own, reporter) if installed and is_followed else {}
     # The build cannot see the environment that `installed` means, so that torch is named by its folder.
-    its_files = {"torch": "latest", "archive": str(installed.site / "torch")} if installed else {}
+    its_files = {"torch": "latest", "archive": str(installed.path)} if installed else {}
     if own.installed and not own.archive:
         followed = its_files
     overrides = {
@@ -68,7 +58,7 @@ def choose(
         **followed,
     }
     settings, plan = with_overrides(overrides), None
-    if stage != "sdist":
+    if spec.stage != "sdist":
         try:
             choice = resolve(settings, reporter)
         except Unavailable:
@@ -86,7 +76,7 @@ def choose(
             choice = replace(resolve(settings, reporter), source=f"the project's torch{declared}")
         plan, version, flavour = choice.plan.to_json(), choice.plan.version, choice.plan.flavour
         why = f"the installed torch {installed.identity}" if installed and followed else choice.source
-        why = why if own.comes_from("torch", Layer.DEFAULT) else origin or own.origin("torch").shown
+        why = why if own.comes_from("torch", Layer.DEFAULT) else spec.origin or own.origin("torch").shown
         runtime = "pip's torch" if beside_torch else "the cache"
         reporter.note(f"building for torch {choice.plan} (from {why}), to run against {runtime}")
         if is_guess and "==" not in declared:
@@ -115,19 +105,13 @@ def choose(
         own.arch,
         full_version(version, flavour, host_platform()),
         [10 * major + minor for major, minor in supported],
-        str(installed.site) if installed else None,
+        str(installed.path.parent) if installed else None,
         {key: table.get(key) for key in ("version", "dependencies") if key not in table.get("dynamic", ())},
     )
 
 
-def _pyproject() -> dict[str, Any]:
-    return read_toml(file) if (file := Path("pyproject.toml")).is_file() else {}
-
-
 def _declared_torch(document: dict[str, Any]) -> str:
     """The versions that pyproject.toml allows, to build and to run, as a setting. Empty if it leaves that open."""
-    from packaging.requirements import Requirement
-
     limits = []
     for table, key in (("build-system", "requires"), ("project", "dependencies")):
         for text in document.get(table, {}).get(key, ()):
@@ -147,11 +131,8 @@ def _visible_sites() -> list[str]:
     # uv tells a build nothing of where it installs, so look as it does: activated, .venv, the system.
     activated = (Path(folder).parent for folder in os.get_exec_path())
     above = (folder / ".venv" for folder in (Path.cwd(), *Path.cwd().parents))
-    roots = (
-        root
-        for root in (*activated, *above)
-        if root != Path(sys.prefix) and os.path.isfile(root / "pyvenv.cfg")
-    )
+    others = (root for root in (*activated, *above) if root != Path(sys.prefix))
+    roots = (root for root in others if os.path.isfile(root / "pyvenv.cfg"))
     return [*visible, *map(str, next(roots, Path(sys.base_prefix)).glob("lib/python3*/site-packages"))]
 
 

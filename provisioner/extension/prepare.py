@@ -1,4 +1,4 @@
-"""Answer a build's questions. Every decision about torch and compilers is taken here."""
+"""Answer a build's questions. Every decision about torch and compilers is taken from here."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import ninja
 
@@ -21,7 +22,7 @@ from provisioner.model.plan import Plan
 from provisioner.report import Reporter
 from provisioner.resolve.query import Choice
 from provisioner.store.cache import Cache, in_use
-from provisioner.system.variables import become
+from provisioner.system.variables import changed_to
 from provisioner.toolchain import architectures, compilers, launcher, variables
 from provisioner.toolchain.nvcc import Nvcc, users_nvcc, write_version_only
 
@@ -29,133 +30,113 @@ from provisioner.toolchain.nvcc import Nvcc, users_nvcc, write_version_only
 class Preparation(ExitStack):
     """It keeps `prune` away from the trees that it has given out, until it is closed or the process ends."""
 
-    def __init__(
-        self,
-        reporter: Reporter,
-        workspace: Path | None = None,
-        sites: list[str] | None = None,
-        origin: str | None = None,
-    ) -> None:
-        """`provision wheel` gives a folder, the packages of its --python, and where its version came from."""
+    def __init__(self, reporter: Reporter) -> None:
         super().__init__()
-        self._reporter, self._workspace, self._sites, self._origin = reporter, workspace, sites, origin
+        self._reporter, self.spec = reporter, BuildSpec()
 
     def answer(self, spec: BuildSpec, question: Question) -> tuple[BuildSpec, dict[str, str]]:
         """With the variables that the build has from now on. It is worked out in the build's folder and variables."""
-        folder, environment = os.getcwd(), dict(os.environ)
-        try:
-            os.chdir(question.folder)
-            become(question.variables)
-            with explaining_os_errors():
-                chosen = spec.chosen or choose(
-                    spec.stage, question.compiles_cuda, self._sites, self._origin, flow.choose, self._reporter
-                )
-                return self._meet(question, replace(spec, chosen=chosen), chosen), dict(os.environ)
-        finally:
-            become(environment)
-            os.chdir(folder)
+        with changed_to(question.variables, question.folder), explaining_os_errors():
+            chosen = spec.chosen or choose(spec, question.compiles_cuda, flow.choose, self._reporter)
+            self.spec = replace(spec, chosen=chosen)
+            self._meet(question, chosen)
+            return self.spec, dict(os.environ)
 
-    def _meet(self, question: Question, spec: BuildSpec, chosen: Chosen) -> BuildSpec:
+    def _meet(self, question: Question, chosen: Chosen) -> None:
         need = question.need
-        if need == "choice":
-            return spec
         if need == "devices":  # The GPUs that the build is for, which need not be in this machine.
-            return replace(spec, devices=architectures.devices(chosen.arch) if chosen.flavour.is_cuda else [])
-        if spec.stage != "build":
-            return self._for_describing(spec, chosen, wants_nvcc=need != "tools")
-        if not spec.prefix:
-            spec = self._with_libtorch(spec, chosen)
-        if need == "tools" and not spec.has_tools:  # The variables of CMake, make and torch's own helper.
-            return self._with_tools(replace(spec, has_tools=True), chosen, question.site_packages)
-        if need == "cmake":
-            return self._with_cmake_package(spec)
-        if need in ("headers", "nvcc", "architectures") and not (spec.nvcc and spec.unmodified):
-            # For headers alone, an nvcc is optional.
-            spec = self._with_nvcc(spec, chosen, required=need != "headers")
-        if need == "architectures" and spec.nvcc:
-            return replace(
-                spec, architectures=list(architectures.wanted(chosen.arch, spec.nvcc, chosen.supported))
-            )
-        return spec
+            self._add(devices=architectures.devices(chosen.arch) if chosen.flavour.is_cuda else [])
+        if need in ("choice", "devices"):
+            return
+        if need == "tools" and chosen.flavour.is_cuda:
+            os.environ.setdefault("FORCE_CUDA", "1")  # How many projects are told to build without a GPU.
+        if self.spec.stage != "build":
+            if need == "nvcc" or project.wants_toolkit(Path(chosen.folder)):
+                self._add_version_only_toolkit(chosen)
+            return
+        if not self.spec.prefix:
+            outcome = self._obtain(chosen, nvcc=False)
+            self._add(prefix=str(outcome.flags.prefix), ninja=shutil.which("ninja", path=ninja.BIN_DIR))
+            self._add_fit_compiler(chosen, outcome, None)
+        if need == "tools" and not self.spec.has_tools:
+            self._add_tools(chosen, question.site_packages)
+        elif need == "cmake":
+            self._add_cmake_package()
+        elif need in ("headers", "nvcc", "architectures") and not (self.spec.nvcc and self.spec.unmodified):
+            self._add_nvcc(chosen, required=need != "headers")
+        if need == "architectures" and self.spec.nvcc:
+            self._add(architectures=architectures.wanted(chosen.arch, self.spec.nvcc, chosen.supported))
 
-    def _for_describing(self, spec: BuildSpec, chosen: Chosen, *, wants_nvcc: bool) -> BuildSpec:
-        """No compiler is downloaded, yet many a setup.py asks nvcc for its version even then."""
-        if chosen.flavour.is_cuda and not spec.cuda_home:
-            os.environ.setdefault("FORCE_CUDA", "1")
-            if wants_nvcc or project.cuda_sources(Path.cwd()) or project.looks_for_nvcc(Path(chosen.folder)):
-                home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="provision-")))
-                write_version_only(home, chosen.flavour)
-                variables.apply({"CUDA_HOME": str(home), "PATH": str(home / "bin")})
-                return replace(spec, cuda_home=str(home))
-        return spec
+    def _add(self, **known: Any) -> None:
+        self.spec = replace(self.spec, **known)
 
-    def _with_libtorch(self, spec: BuildSpec, chosen: Chosen) -> BuildSpec:
-        outcome = self._obtain(chosen, nvcc=False)
-        spec = self._with_fit_compiler(spec, chosen, outcome, None)
-        program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-        return replace(spec, prefix=str(outcome.flags.prefix), ninja=program)
+    def _add_version_only_toolkit(self, chosen: Chosen) -> None:
+        """Reading metadata downloads no compiler, yet many a setup.py asks nvcc for its version even then."""
+        if chosen.flavour.is_cuda and not self.spec.cuda_home:
+            home = self.enter_context(tempfile.TemporaryDirectory(prefix="provision-"))
+            write_version_only(Path(home), chosen.flavour)
+            variables.apply({"CUDA_HOME": home, "PATH": f"{home}/bin"})
+            self._add(cuda_home=home)
 
-    def _with_nvcc(self, spec: BuildSpec, chosen: Chosen, *, required: bool) -> BuildSpec:
+    def _add_tools(self, chosen: Chosen, site_packages: str) -> None:
+        """The variables of CMake, make and torch's own helper."""
+        folder, real_torch = Path(chosen.folder), self.spec.real_torch
+        self._add(has_tools=True)
+        if chosen.flavour.is_cuda and (real_torch or project.wants_toolkit(folder)):
+            self._add_nvcc(chosen, required=bool(project.cuda_sources(folder)))
+        if real_torch and self.spec.workspace:
+            variables.for_torchs_helper(Path(real_torch), site_packages, self.spec.flags, self.spec.workspace)
+        elif project.runs_cmake(folder):
+            self._add_cmake_package()
+            variables.for_cmake(str(self.spec.cmake_prefix), site_packages, self.spec.flags)
+
+    def _add_nvcc(self, chosen: Chosen, *, required: bool) -> None:
         flavour = chosen.flavour
         nvcc, why_not = (None, "the settings ask for it") if settings_of(chosen).nvcc else users_nvcc(flavour)
-        if not required and not spec.unmodified:  # Only a project for torch's helper counts on a toolkit.
-            return replace(spec, nvcc=nvcc)
+        if (
+            not required and not self.spec.unmodified
+        ):  # Only a project for torch's helper counts on a toolkit.
+            return self._add(nvcc=nvcc)
         try:
             outcome = self._obtain(chosen, nvcc=nvcc is None)
-            if nvcc:
-                self._reporter.note(f"using nvcc {nvcc.release} from {nvcc.home}, which matches {flavour}")
-            elif home := outcome.flags.cuda_home:
-                self._reporter.note(f"using our nvcc for {flavour}, because {why_not}")
-                nvcc = Nvcc.at(home / "bin/nvcc", home)
+            why = f"nvcc {nvcc.release} from {nvcc.home}, which matches {flavour}" if nvcc else None
+            self._reporter.note(f"using {why or f'our nvcc for {flavour}, because {why_not}'}")
+            nvcc = nvcc or Nvcc.in_home(outcome.flags.cuda_home)
         except ProvisionError as error:
             if required:
                 raise
-            self._reporter.warn(f"the build goes on without nvcc. {error.cause}")
-        if nvcc is None:
-            return spec
-        spec = self._with_fit_compiler(spec, chosen, outcome, nvcc.program)
-        spec = replace(spec, nvcc=nvcc, host_gpus=architectures.host_gpus())
-        return self._with_cuda_home(spec, chosen, nvcc) if spec.has_tools else spec
+            return self._reporter.warn(f"the build goes on without nvcc. {error.cause}")
+        self._add_fit_compiler(chosen, outcome, nvcc.program)
+        self._add(nvcc=nvcc, host_gpus=architectures.host_gpus())
+        return self._add_cuda_home(chosen, nvcc) if self.spec.has_tools else None
 
-    def _with_cuda_home(self, spec: BuildSpec, chosen: Chosen, nvcc: Nvcc) -> BuildSpec:
-        home, wanted = nvcc.home, []
+    def _add_cuda_home(self, chosen: Chosen, nvcc: Nvcc) -> None:
+        spec, home, wanted = self.spec, nvcc.home, []
         if chosen.arch or spec.real_torch:  # With no list and no GPU, torch's helper fails.
             wanted = architectures.wanted(chosen.arch, nvcc, chosen.supported)
-        if self._workspace:
+        if spec.workspace:
             # The script runs nvcc's launcher, since only there can a compiler cache be made sound.
-            spec = replace(
-                spec, nvcc_launcher=[] if "PYTORCH_NVCC" in os.environ else compilers.nvcc_launcher()
-            )
+            theirs = [] if "PYTORCH_NVCC" in os.environ else compilers.nvcc_launcher()
             os.environ["CMAKE_CUDA_COMPILER_LAUNCHER"] = ""
-            command = launcher.in_front(
-                spec.nvcc_launcher or [], wanted if chosen.arch else [], spec.host_gpus, spec.line
-            )
-            home = launcher.wrapped_toolkit(nvcc, self._workspace / "cuda", command)
+            command = launcher.in_front(theirs, wanted if chosen.arch else [], spec.host_gpus, spec.line)
+            home = launcher.wrapped_toolkit(nvcc, spec.workspace / "cuda", command)
+            self._add(nvcc_launcher=theirs)
         variables.expose_toolkit(home, wanted, to_cmake=bool(chosen.arch))
-        return replace(spec, cuda_home=str(home))
+        self._add(cuda_home=str(home))
 
-    def _with_tools(self, spec: BuildSpec, chosen: Chosen, site: str) -> BuildSpec:
-        folder = Path(chosen.folder)
-        if chosen.flavour.is_cuda:
-            os.environ.setdefault("FORCE_CUDA", "1")  # How many projects are told to build without a GPU.
-            has_kernels = bool(project.cuda_sources(folder))
-            if has_kernels or spec.nvcc or spec.real_torch or project.looks_for_nvcc(folder):
-                spec = self._with_nvcc(spec, chosen, required=has_kernels)
-        if spec.real_torch or project.runs_cmake(folder):  # pybind11 and others bring their CMake files.
-            variables.apply({"CMAKE_PREFIX_PATH": site})
-        if spec.real_torch and self._workspace:
-            variables.for_torchs_helper(Path(spec.real_torch), spec.flags, self._workspace)
-        elif project.runs_cmake(folder):
-            spec = self._with_cmake_package(spec)
-            variables.for_cmake(str(spec.cmake_prefix), spec.flags)
-        return spec
-
-    def _with_cmake_package(self, spec: BuildSpec) -> BuildSpec:
+    def _add_cmake_package(self) -> None:
         """Our TorchConfig.cmake, which turns CUDA on if the build has a toolkit."""
-        flags = replace(spec.flags, cuda_home=Path(spec.cuda_home) if spec.cuda_home else None)
-        return replace(
-            spec, cmake_prefix=str(hook_tree(flags, Cache(flags.prefix.parents[2]), self._reporter))
-        )
+        flags = replace(self.spec.flags, cuda_home=Path(home) if (home := self.spec.cuda_home) else None)
+        self._add(cmake_prefix=str(hook_tree(flags, Cache(flags.prefix.parents[2]), self._reporter)))
+
+    def _add_fit_compiler(self, chosen: Chosen, outcome: flow.Outcome, nvcc: Path | None) -> None:
+        """Through the usual variables, so that whatever setup.py starts compiles with the same one."""
+        if not self.spec.has_our_gcc:
+            settings = replace(settings_of(chosen), nvcc=False)
+            if home := flow.with_fit_compiler(settings, outcome, nvcc, self._reporter).flags.gcc_home:
+                self.enter_context(in_use(home))
+                variables.apply(variables.compiler_variables(home))
+                self._add(has_our_gcc=True)
 
     def _obtain(self, chosen: Chosen, *, nvcc: bool) -> flow.Outcome:
         choice = Choice(Plan.from_json(chosen.plan), "the build") if chosen.plan else None
@@ -163,16 +144,3 @@ class Preparation(ExitStack):
         for tree in filter(None, (outcome.flags.prefix, outcome.flags.cuda_home)):
             self.enter_context(in_use(tree))
         return outcome
-
-    def _with_fit_compiler(
-        self, spec: BuildSpec, chosen: Chosen, outcome: flow.Outcome, nvcc: Path | None
-    ) -> BuildSpec:
-        """Through the usual variables, so that whatever setup.py starts compiles with the same one."""
-        settings = replace(settings_of(chosen), nvcc=False)
-        if spec.gcc_home or not (
-            home := flow.with_fit_compiler(settings, outcome, nvcc, self._reporter).flags.gcc_home
-        ):
-            return spec
-        self.enter_context(in_use(home))
-        variables.apply(variables.compiler_variables(home))
-        return replace(spec, gcc_home=str(home))

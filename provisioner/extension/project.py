@@ -54,6 +54,10 @@ def looks_for_nvcc(project: Path) -> bool:
     return "nvcc" in _scripts(project) or (runs_cmake(project) and "CUDA" in cmake_text(project))
 
 
+def wants_toolkit(project: Path) -> bool:
+    return bool(cuda_sources(project)) or looks_for_nvcc(project)
+
+
 def means_to_compile_cuda(project: Path) -> bool:
     """Whether or not its build gets as far as to import torch."""
     return "cpp_extension" in _scripts(project) or looks_for_nvcc(project)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from provisioner.emit.flags import BuildFlags, build_flags
+from provisioner.model.architecture import Architecture
 from provisioner.model.flavour import Flavour
 from provisioner.store.facts import read_facts
 from provisioner.toolchain.nvcc import Nvcc
@@ -54,18 +55,21 @@ class BuildSpec:
     stage: Stage = "build"
     # The project was written for torch's own helper.
     unmodified: bool = False
-    # From `provision wheel`: the socket at which it answers, and the site-packages of a real torch in use.
+    # From `provision wheel`: the socket at which it answers, the packages of its --python, where its
+    # version came from, and the site-packages of a real torch that is in use.
     line: str | None = None
+    sites: list[str] | None = None
+    origin: str | None = None
     real_torch: str | None = None
     chosen: Chosen | None = None
     devices: list[int] = field(default_factory=list)
     # Provisioned: the trees and the programs.
     prefix: str | None = None
-    ninja: str = "ninja"
-    gcc_home: str | None = None
+    ninja: str | None = None
+    has_our_gcc: bool = False
     nvcc: Nvcc | None = None
     nvcc_launcher: list[str] | None = None
-    architectures: list[tuple[int, str, bool]] = field(default_factory=list)
+    architectures: list[Architecture] = field(default_factory=list)
     host_gpus: list[int] = field(default_factory=list)
     # For build tools that are not ours, once their variables are set.
     has_tools: bool = False
@@ -76,7 +80,12 @@ class BuildSpec:
     def from_json(cls, data: dict[str, Any]) -> BuildSpec:
         chosen, nvcc = data["chosen"] and Chosen(**data["chosen"]), data["nvcc"]
         nvcc = nvcc and Nvcc(Path(nvcc["program"]), Path(nvcc["home"]), nvcc["release"])
-        return replace(cls(**data), chosen=chosen, nvcc=nvcc)
+        architectures = [Architecture(*each) for each in data["architectures"]]
+        return replace(cls(**data), chosen=chosen, nvcc=nvcc, architectures=architectures)
+
+    @property
+    def workspace(self) -> Path | None:
+        return Path(self.line).parent if self.line else None
 
     @cached_property
     def flags(self) -> BuildFlags:

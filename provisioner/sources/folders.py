@@ -14,14 +14,13 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from provisioner import libraries
-from provisioner.archive.folder import Folder, record_digest
+from provisioner.archive.folder import Folder, record_digest, sha256_of
 from provisioner.errors import Unavailable, UsageError
 from provisioner.model.plan import FOLDER_SUFFIX, Artifact
 from provisioner.settings.unpacked import UnpackedTorch, installed_torch
 from provisioner.sources.builds import Build, parse_requirements
 from provisioner.sources.memo import Memo
 from provisioner.sources.offers import Link, Offer
-from provisioner.transfer.files import Keep, LocalFile
 
 
 class Local(NamedTuple):
@@ -86,7 +85,9 @@ class Folders:
             if not name.startswith(f"{top}/lib/") or libraries.is_shared(path.name)
         }
         with ThreadPoolExecutor(4) as pool:
-            digest = _digest(dict(zip(files, pool.map(_sha256, files.values()), strict=True)))
+            digest = _digest(
+                dict(zip(files, (each.hex() for each in pool.map(sha256_of, files.values())), strict=True))
+            )
         metadata = self._distribution("torch", torch.identity.version)
         files |= {
             name: path
@@ -149,14 +150,6 @@ def _walk(root: Path, inner: str) -> Iterator[tuple[str, Path]]:
             for name in sorted(names)
             if (path := Path(folder, name)).is_file()
         )
-
-
-def _sha256(path: Path) -> str:
-    file = LocalFile(path)
-    try:
-        return file.hash()
-    finally:
-        file.close(Keep.EVERYTHING)
 
 
 def _digest(hashes: dict[str, str]) -> str:

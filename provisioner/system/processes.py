@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from provisioner.system.variables import setting
+from provisioner.system.variables import changed_to
 
 # Every process inherits it, also one that leaves its process group, as ninja's jobs do, or loses its parent.
 _MARK = "_PROVISION_STARTED_BY"
@@ -60,7 +60,7 @@ def contained(locks: Sequence[int] = ()) -> Iterator[None]:
     others = psutil.Process().children()
     _adopt_orphans(True)
     try:
-        with setting(_MARK, os.environ.get(_MARK, "") + mark):
+        with changed_to(os.environ | {_MARK: os.environ.get(_MARK, "") + mark}):
             yield
     finally:
         _end_marked(mark, others)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from provisioner.report import Reporter
 from provisioner.store import flock
-from provisioner.system.variables import setting
+from provisioner.system.variables import changed_to
 
 _HELD = "_PROVISION_TURN"
 
@@ -24,7 +24,7 @@ def turn_at(folder: Path, reporter: Reporter) -> Iterator[list[int]]:
     say = flock.once(lambda: reporter.note(f"Waiting for another process that is building in {folder}"))
     descriptor = flock.open_locked(folder, os.O_RDONLY, shared=False, waiting=say)
     try:
-        with setting(_HELD, name):
+        with changed_to(os.environ | {_HELD: name}):
             yield [descriptor]
     finally:
         os.close(descriptor)

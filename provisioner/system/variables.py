@@ -14,11 +14,12 @@ def become(variables: Mapping[str, str]) -> None:
 
 
 @contextmanager
-def setting(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
+def changed_to(variables: Mapping[str, str], folder: str | None = None) -> Iterator[None]:
+    environment, here = dict(os.environ), os.getcwd()
+    os.chdir(folder or here)
+    become(variables)
     try:
         yield
     finally:
-        os.environ.pop(name, None)
-        os.environ.update({} if before is None else {name: before})
+        become(environment)
+        os.chdir(here)

@@ -36,6 +36,11 @@ class Nvcc:
             home = home.parents[1] if home.parent.name == "targets" else home
         return cls(program, home, release[1])
 
+    @classmethod
+    def in_home(cls, home: Path | None) -> Nvcc:
+        assert home
+        return cls.at(home / "bin/nvcc", home)
+
     def architectures(self) -> list[int]:
         return sorted(
             set(map(int, re.findall(r"compute_(\d+)", output_of(self.program, "--list-gpu-arch")[1])))

@@ -13,10 +13,6 @@ from provisioner.errors import ProvisionError
 from provisioner.store.writer import flush
 
 
-class CannotDeliver(ProvisionError):
-    pass
-
-
 def require_writable(folder: Path) -> None:
     with _explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -40,7 +36,7 @@ def _explained(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CannotDeliver(
+        raise ProvisionError(
             f"No wheel can be written to {folder}: {error.strerror}.",
             "Correct that, or name another folder with -o.",
         ) from None

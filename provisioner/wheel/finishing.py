@@ -7,11 +7,8 @@ import os
 import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
 from wheel.wheelfile import WheelError, WheelFile
 
 from provisioner import libraries
@@ -23,47 +20,44 @@ from provisioner.extension import project
 from provisioner.extension.spec import Chosen
 from provisioner.extension.wheels import Pin, pin_for, refuse_stubs, report_missing_cuda, stable_abi_target
 from provisioner.report import Reporter
+from provisioner.sources.builds import parse_requirements
 from provisioner.toolchain.architectures import devices
 from provisioner.wheel.device_code import checked_code
+from provisioner.wheel.job import Built
+from provisioner.wheel.real_torch import distribution_version
 from provisioner.wheel.supervisor import Supervisor
 
 
-class Finished(NamedTuple):
-    wheel: Path
-    torch: str | None
-    requirement: str | None
-    architectures: list[str]
-
-
-def finish(wheel: Path, build: Supervisor, exact: str | None, reporter: Reporter) -> Finished:
-    """`exact` is the one version of torch to allow, as installers know it."""
-    tree = build.workspace / "unpacked"
+def finish(label: str, wheel: Path, build: Supervisor) -> Built:
+    job, tree = build.job, build.workspace / "unpacked"
     _unpack(wheel, tree, checked=bool(build.chosen))
     refuse_stubs(wheel)
-    binaries, arch = dict(_binaries(tree)), (build.chosen or build.settings).arch
-    architectures = checked_code(binaries, devices(arch) if arch else [], reporter)
-    _require_cuda_code(tree, bool(binaries), build, reporter)
+    binaries, arch = dict(_binaries(tree)), (build.chosen or job.settings).arch
+    architectures = checked_code(binaries, devices(arch) if arch else [], job.reporter)
+    _require_cuda_code(tree, bool(binaries), build)
+    chosen = build.chosen
+    built = Built(
+        label, wheel, chosen.name if chosen else None, None, bool(build.spec.real_torch), architectures
+    )
     # pybind11 modules may leave torch's symbols open, and link nothing.
     users = [path for path, elf in binaries.items() if _links_torch(elf) or _names_torchs_classes(path)]
     stable = [(each[0], each[1]) if each else None for each in build.report.stable_abi]
-    if not (chosen := build.chosen) or not (users or stable):
-        return Finished(wheel, chosen.name if chosen else None, None, architectures)
+    if not chosen or not (users or stable):
+        return built
 
+    exact = distribution_version(chosen, job.interpreter.sites) if job.exact_torch else None
     pin = pin_for(chosen, stable or [_stable_abi_by_cmake(build.source, users)], exact)
     if pin.requirement:
-        spec, _ = build.prepare("libtorch")
-        private = [
-            build.workspace.parent,
-            spec.flags.prefix.parents[1],
-            *map(Path, filter(None, [spec.real_torch])),
-        ]
+        flags = build.prepare("libtorch")[0].flags
+        private = (build.workspace.parent, flags.prefix.parents[1], build.spec.real_torch)
+        roots = [Path(folder).resolve() for folder in private if folder]
         for path, elf in binaries.items():
-            _mend_rpath(path, elf, tree, private, spec.flags)
+            _mend_rpath(path, elf, tree, roots, flags)
     name, _, *tags = wheel.name.split("-")
-    finished = build.workspace / "-".join((name, _stamp(tree, name, pin, chosen, reporter), *tags))
+    finished = build.workspace / "-".join((name, _stamp(tree, name, pin, chosen, job.reporter), *tags))
     with WheelFile(finished, "w") as archive:
         archive.write_files(tree)
-    return Finished(finished, chosen.name, pin.requirement, architectures)
+    return built._replace(path=finished, requires=pin.requirement)
 
 
 def _unpack(wheel: Path, tree: Path, *, checked: bool) -> None:
@@ -71,32 +65,21 @@ def _unpack(wheel: Path, tree: Path, *, checked: bool) -> None:
     try:
         with (WheelFile if checked else zipfile.ZipFile)(wheel) as archive:
             for info in archive.infolist():
-                os.chmod(
-                    archive.extract(info, tree),
-                    info.external_attr >> 16 & 0o777 | (0o700 if info.is_dir() else 0o600),
-                )
+                mode = info.external_attr >> 16 & 0o777 | (0o700 if info.is_dir() else 0o600)
+                os.chmod(archive.extract(info, tree), mode)
     except (WheelError, zipfile.BadZipFile) as error:
-        raise IntegrityError(
-            f"The project's wheel is not sound: {error}", "Report it to the project."
-        ) from None
+        raise IntegrityError(f"The project's wheel is not sound: {error}", "Report it there.") from None
 
 
-def _require_cuda_code(tree: Path, has_binaries: bool, build: Supervisor, reporter: Reporter) -> None:
-    """Where the project neither uses torch nor looks for nvcc, its .cu files are data."""
-    is_meant = project.cuda_sources(build.source) and (
-        build.chosen or project.means_to_compile_cuda(build.source)
-    )
-    if (
-        not is_meant
-        or build.report.is_cuda_checked
-        or _has_device_code(tree)
-        or not build.choose().flavour.is_cuda
-    ):
+def _require_cuda_code(tree: Path, has_binaries: bool, build: Supervisor) -> None:
+    if not project.cuda_sources(build.source) or build.report.is_cuda_checked or _has_device_code(tree):
         return
-    if not has_binaries and any(tree.rglob("*.cu")):
-        reporter.warn("the wheel has its .cu files as data, and nothing that is compiled.")
-    else:
-        report_missing_cuda("The wheel has no CUDA code", build.choose(), reporter)
+    # Where the project neither uses torch nor looks for nvcc, its .cu files are data.
+    if (build.chosen or project.means_to_compile_cuda(build.source)) and build.choose().flavour.is_cuda:
+        if not has_binaries and any(tree.rglob("*.cu")):
+            build.job.reporter.warn("the wheel has its .cu files as data, and nothing that is compiled.")
+        else:
+            report_missing_cuda("The wheel has no CUDA code", build.choose(), build.job.reporter)
 
 
 def _files(tree: Path, *starts: bytes) -> Iterator[Path]:
@@ -144,41 +127,28 @@ def _stable_abi_by_cmake(source: Path, users: list[Path]) -> tuple[int, int] | N
 def _stamp(tree: Path, name: str, pin: Pin, chosen: Chosen, reporter: Reporter) -> str:
     """Put the pin into the metadata. Gives the version, as a file's name has it."""
     folder = next(tree.glob("*.dist-info"))
-    head, _, body = (
-        (folder / "METADATA").read_text(encoding="utf-8", errors="surrogateescape").partition("\n\n")
-    )
+    text = (folder / "METADATA").read_text(encoding="utf-8", errors="surrogateescape")
+    head, gap, body = text.partition("\n\n") if "\n\n" in text else (text.rstrip("\n"), "\n", "")
     given = [line.strip() for line in re.findall(r"(?mi)^Requires-Dist:(.*)", head)]
-    for text in given if pin.requirement else ():
-        with suppress(InvalidRequirement):
-            theirs = Requirement(text)
-            if (
-                theirs.name.lower() == "torch"
-                and not theirs.marker
-                and not theirs.specifier.contains(chosen.name, True)
-            ):
-                reporter.warn(
-                    f"the project requires {theirs} and was built for {chosen.name}, so only `pip install --no-deps` "
-                    "will take its wheel. Choose a torch that it supports."
-                )
-    head = re.sub(
-        r"(?mi)^Version: *(\S+)", lambda found: f"Version: {pin.on_version(found[1])}", head, count=1
-    )
-    lines = [
-        head.rstrip("\n"),
-        *(f"Requires-Dist: {each}" for each in pin.on_requirements(given) if each not in given),
-    ]
-    text = "\n".join([*lines, "", body] if body else [*lines, ""])
-    (folder / "METADATA").write_text(text, encoding="utf-8", errors="surrogateescape")
+    for theirs in parse_requirements(given) if pin.requirement else ():
+        is_for_torch = theirs.name.lower() == "torch" and not theirs.marker
+        if is_for_torch and not theirs.specifier.contains(chosen.name, True):
+            reporter.warn(
+                f"the project requires {theirs} and was built for {chosen.name}, so only "
+                "`pip install --no-deps` will take its wheel. Choose a torch that it supports."
+            )
+    head = re.sub(r"(?mi)^Version: *(\S+)", lambda old: f"Version: {pin.on_version(old[1])}", head, count=1)
+    head += "".join(f"\nRequires-Dist: {each}" for each in pin.on_requirements(given) if each not in given)
+    (folder / "METADATA").write_text(head + gap + body, encoding="utf-8", errors="surrogateescape")
     version = pin.on_version(folder.stem.partition("-")[2])
     for each in filter(Path.exists, (folder, folder.with_suffix(".data"))):
         each.rename(tree / f"{name}-{version}{each.suffix}")
     return version
 
 
-def _mend_rpath(path: Path, elf: Elf, tree: Path, private: list[Path], flags: BuildFlags) -> None:
+def _mend_rpath(path: Path, elf: Elf, tree: Path, roots: list[Path], flags: BuildFlags) -> None:
     """CMake names the folders that it linked from, which hold stubs or end with the build."""
     before = list(elf.rpath if elf.runpath is None else elf.runpath)
-    roots = [root.resolve() for root in private]
     after = [
         folder
         for folder in before
@@ -187,11 +157,8 @@ def _mend_rpath(path: Path, elf: Elf, tree: Path, private: list[Path], flags: Bu
     ]
     if _links_torch(elf) and not path.relative_to(tree).parts[0].endswith(".data"):
         site = "$ORIGIN" + "/.." * (len(path.relative_to(tree).parts) - 1)
-        after = list(
-            dict.fromkeys(
-                [*after, *flags.rpaths_into_site(site, ["torch", *map(libraries.stem, elf.needed)])]
-            )
-        )
+        pips = flags.rpaths_into_site(site, ["torch", *map(libraries.stem, elf.needed)])
+        after = list(dict.fromkeys([*after, *pips]))
     has_siblings = any((path.parent / name).is_file() for name in elf.needed)
     if after != before and has_siblings and "$ORIGIN" not in after:
         after.insert(0, "$ORIGIN")  # The project's own libraries, which CMake found in its build folder.

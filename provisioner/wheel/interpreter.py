@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from provisioner.errors import ProvisionError, UsageError
+from provisioner.toolchain.compilers import output_of
 
 _QUESTION = """import json, platform, sys
 assert sys.version_info >= (3, 10)
@@ -41,9 +42,7 @@ class Interpreter(NamedTuple):
 
     def make_environment(self, root: Path) -> Path:
         """An empty one. Gives its site-packages."""
-        command = [self.program, "-I", "-m", "venv", "--without-pip", str(root)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            said = (result.stdout + result.stderr).strip()
-            raise ProvisionError(f"{self.program} cannot make a virtual environment: {said}")
+        failed, said = output_of(self.program, "-I", "-m", "venv", "--without-pip", root)
+        if failed:
+            raise ProvisionError(f"{self.program} cannot make a virtual environment: {said.strip()}")
         return next(root.glob("lib/*/site-packages"))

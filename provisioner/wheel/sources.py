@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from provisioner.errors import UsageError
-from provisioner.extension.choice import installed_in
+from provisioner.settings.unpacked import torch_among
 from provisioner.urls import shown
 from provisioner.wheel.interpreter import Interpreter
 from provisioner.wheel.pips import Pip
@@ -71,7 +71,7 @@ def from_files(files: Sequence[str], interpreter: Interpreter, pip: Pip) -> list
 
 def pinned_torch(sources: Sequence[Source], interpreter: Interpreter) -> str | None:
     """The version that a requirement file gives torch, unless the installed torch is that one."""
-    installed = installed_in(interpreter.sites)
+    installed = torch_among(interpreter.sites)
     for source in sources:
         if source.left_to_pip and source.requirement and source.requirement.name == "torch":
             allowed = source.requirement.specifier

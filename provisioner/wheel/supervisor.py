@@ -17,14 +17,14 @@ from provisioner.extension import project
 from provisioner.extension.inside.backend import SITE
 from provisioner.extension.prepare import Preparation
 from provisioner.extension.spec import BuildReport, BuildSpec, Chosen, Need, Question
-from provisioner.report import EachOnce, Reporter
-from provisioner.settings.model import OPTIONS, Settings
+from provisioner.report import EachOnce
+from provisioner.settings.model import OPTIONS
 from provisioner.system.line import Listener
 from provisioner.system.output import Watch
 from provisioner.toolchain.caching import for_caches
 from provisioner.toolchain.variables import cache_defaults
 from provisioner.wheel.failure import BuildFailed
-from provisioner.wheel.interpreter import Interpreter
+from provisioner.wheel.job import Job
 
 _ENTRY_POINTS = "[setuptools.finalize_distribution_options]\nprovisioner = provisioner.entry_point:attach\n"
 _RUNNER = """import sys
@@ -34,38 +34,42 @@ main()"""
 
 
 class Supervisor(ExitStack):
-    def __init__(
-        self, source: Path, workspace: Path, interpreter: Interpreter, settings: Settings, reporter: Reporter
-    ) -> None:
+    def __init__(self, job: Job, source: Path, workspace: Path) -> None:
         super().__init__()
-        self.source, self.workspace, self.settings = source, workspace, settings
+        self.job, self.source, self.workspace, self.report = job, source, workspace, BuildReport()
         self.python, self.build_folder = workspace / "environment/bin/python", workspace / "build"
-        self._site = interpreter.make_environment(workspace / "environment")
+        self._site = job.interpreter.make_environment(workspace / "environment")
+        self._installed: set[str] = set()
         self._lend_our_package()
         # A folder has its own settings. An sdist is unpacked elsewhere, and is given ours.
-        ours = as_variables(settings, from_file=source.is_relative_to(workspace))
+        ours = as_variables(job.settings, from_file=source.is_relative_to(workspace))
         self._variables = self._environment(ours)
-        self.spec = BuildSpec(unmodified=True, line=str(workspace / "line"))
-        self.report = BuildReport()
-        # The torch of the latest answer. A project that does not use torch asks for none.
-        self.chosen: Chosen | None = None
-        self._reporter = EachOnce(reporter)  # setup.py runs several times.
-        origin = settings.origin("torch").shown if OPTIONS["torch"].variable in ours else None
-        self._preparation = self.enter_context(
-            Preparation(self._reporter, workspace, interpreter.sites, origin)
-        )
+        origin = job.settings.origin("torch").shown if OPTIONS["torch"].variable in ours else None
+        self.spec = BuildSpec("build", True, str(workspace / "line"), job.interpreter.sites, origin)
+        self._reporter = EachOnce(job.reporter)  # setup.py runs several times.
+        self._preparation = self.enter_context(Preparation(self._reporter))
         listener = self.enter_context(Listener(str(self.spec.line), self._reply_to))
-        self._watch = Watch(workspace / "build.log", reporter.note, reporter.detail, listener)
+        self._watch = Watch(workspace / "build.log", job.reporter.note, job.reporter.detail, listener)
+
+    @property
+    def chosen(self) -> Chosen | None:
+        """That of the latest answer. A project that does not use torch asks for none."""
+        return self._preparation.spec.chosen
 
     def choose(self) -> Chosen:
-        chosen = self.chosen or self.prepare("choice")[0].chosen
+        chosen = self.prepare("choice")[0].chosen
         assert chosen
         return chosen
 
     def prepare(self, need: Need) -> tuple[BuildSpec, dict[str, str]]:
         """Without being asked."""
         question = Question(need, None, str(self.source), str(self._site), self._variables)
-        return self._answer(replace(self.spec, chosen=self.chosen), question)
+        return self._preparation.answer(replace(self.spec, chosen=self.chosen), question)
+
+    def install(self, requirements: set[str]) -> None:
+        if not requirements <= self._installed:
+            self.job.pip.install(self.python, sorted(requirements))
+            self._installed |= requirements
 
     def use_real_torch(self, site: Path) -> None:
         """Behind the build's own packages, as that environment has others beside torch."""
@@ -94,18 +98,12 @@ class Supervisor(ExitStack):
                 warning = text.removeprefix("warning: ")
                 (self._reporter.note if warning == text else self._reporter.warn)(warning)
             return None
+        spec, question = BuildSpec.from_json(message["spec"]), Question(*message["question"])
         try:
-            spec, variables = self._answer(
-                BuildSpec.from_json(message["spec"]), Question(*message["question"])
-            )
+            spec, variables = self._preparation.answer(spec, question)
         except ProvisionError as error:
             return {"error": [error.cause, error.next_step]}
         return {"spec": asdict(spec), "variables": variables}
-
-    def _answer(self, spec: BuildSpec, question: Question) -> tuple[BuildSpec, dict[str, str]]:
-        spec, variables = self._preparation.answer(spec, question)
-        self.chosen = spec.chosen
-        return spec, variables
 
     def _environment(self, ours: Mapping[str, str]) -> dict[str, str]:
         """Backends are told to build in a folder of this run, where there is nothing from another."""

@@ -14,11 +14,10 @@ from pathlib import Path
 from provisioner.emit.scratch import private_folder
 from provisioner.errors import ProvisionError
 from provisioner.store import flock
-from provisioner.wheel.destination import CannotDeliver
 
 
 @contextmanager
-def reserved(locks: list[int] | None = None) -> Iterator[Path]:
+def reserved(locks: list[int]) -> Iterator[Path]:
     """The first that no other run holds. Its lock is added to `locks`."""
     try:
         parent = private_folder().resolve()
@@ -32,8 +31,7 @@ def reserved(locks: list[int] | None = None) -> Iterator[Path]:
     for number in count():
         with open(parent / f"wheel-{number}.lock", "ab") as lock:
             if flock.try_lock(lock.fileno()):
-                if locks is not None:
-                    locks.append(lock.fileno())
+                locks.append(lock.fileno())
                 with emptied(parent / f"wheel-{number}") as folder:
                     yield folder
                 return
@@ -47,7 +45,7 @@ def explaining_lack_of_space(cache_dir: Path) -> Iterator[None]:
     except (ProvisionError, OSError) as error:
         said = "\n".join(map(str, (error, getattr(error, "reason", ""), error.__cause__)))
         is_full = re.search("No space left on device|Disk quota exceeded", said)
-        if isinstance(error, CannotDeliver) or not is_full or f"{cache_dir}/" in said:
+        if not is_full or f"{cache_dir}/" in said:
             raise
         raise ProvisionError(
             f"The temporary folder {tempfile.gettempdir()} is full.",

@@ -29,6 +29,7 @@ from support.extensions import (
     setup_py,
     wheel_contents,
 )
+from support.wheels import environment_with_torch
 
 pytestmark = pytest.mark.usefixtures("cuda_13")
 
@@ -269,9 +270,7 @@ def test_the_cache_runtime_needs_no_torch_and_never_mixes_two():
 def test_under_uv_the_build_follows_the_torch_of_the_environment(name, requirements, upstream):
     upstream.publish_build("2.9.1")
     make_project(setup_py(OURS, CPP))
-    run(sys.executable, "-m", "venv", "--without-pip", name)
-    site = next(Path(name).glob("lib/*/site-packages"))
-    install_torch(site, "2.9.1", "cpu")
+    site = environment_with_torch(name, "2.9.1", "cpu")
     options = ("--no-cache", "--no-deps", "--no-index", "--find-links", str(requirements))
     install = shlex.join([shutil.which("uv"), "pip", "install", *options, "."])
     activate = ". activated/bin/activate;" if name == "activated" else ""
@@ -294,8 +293,7 @@ def test_under_build_isolation(frontend, requirements):
         setup_py(TORCHS if frontend == "uv" else OURS, CUDA.replace(', "cuda"', "")),
         backend="provisioner.backend" if frontend == "uv" else "setuptools.build_meta",
     )
-    run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    install_torch(next(Path("venv").glob("lib/*/site-packages")), "2.13.0", "cu130")
+    environment_with_torch("venv", "2.13.0", "cu130")
     env = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": requirements, "PIP_NO_COMPILE": 1, "UV_NO_CACHE": 1}
     pip = (sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--no-deps")
     if frontend == "uv":

@@ -33,7 +33,7 @@ def rows(result):
     """Those of the table in the docs that have an sdist on the index."""
     table = re.findall(
         r"(?m)^\| ([\w-]+) \| ([\d.]+(?:post\d)?) \| index \| ([^|]*)\| (\w+)",
-        (REPOSITORY / "docs/extensions.md").read_text(),
+        (REPOSITORY / "docs/wheels.md").read_text(),
     )
     return [
         pytest.param(name, version, dict(re.findall(r"(\w+)=([\w.]+)", variables)), id=name)

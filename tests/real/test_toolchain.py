@@ -140,7 +140,7 @@ def test_torchs_own_builder_works_with_the_installed_torch(version, major, pytho
         "downloaded_bytes"
     ]
     print(f"{downloaded / 1e6:.1f} MB")
-    assert downloaded <= 100e6 or major == "13"
+    assert downloaded <= {"12": 100e6, "13": 110e6}[major]
     Path("train.py").write_text(LOAD_INLINE)
     numbers, _, maps = run(*PROVISION, *INSTALLED, "--", "python", "train.py", env=env).stdout.partition("\n")
     assert re.fullmatch(rf"{major} 10\d\d\d 1[12]\d\d\d 1[12]", numbers)

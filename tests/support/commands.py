@@ -138,5 +138,10 @@ def needs(*programs):
     return pytest.mark.skipif(bool(missing), reason=f"{', '.join(missing)} is not installed")
 
 
+def require_mount_namespaces():
+    if run("sh", "-c", "unshare --map-root-user --mount true", status=None).returncode:
+        pytest.skip("mount namespaces are not available")
+
+
 def dynamic_section(path):
     return run("readelf", "--dynamic", "--wide", path).stdout

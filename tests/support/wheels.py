@@ -52,7 +52,7 @@ def seen_by(path):
 
 def environment_with_torch(name, version, flavour):
     run(sys.executable, "-m", "venv", "--without-pip", name)
-    site = next(Path(name).glob("lib/*/site-packages"))
+    site = next(Path(name).absolute().glob("lib/*/site-packages"))
     install_torch(site, version, flavour)
     return site
 

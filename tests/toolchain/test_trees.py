@@ -19,11 +19,13 @@ from support.commands import (
     error_of,
     json_of,
     provision,
+    require_mount_namespaces,
     run,
     run_bare,
 )
-from support.extensions import install_torch, make_project, setup_py
+from support.extensions import make_project, setup_py
 from support.toolchain import gcc_package, publish_cuda_13
+from support.wheels import environment_with_torch
 
 CLASH = 'error: exception specification is incompatible with that of previous function "cospi"'
 
@@ -65,9 +67,7 @@ def test_a_library_that_is_linked_stays_linked(call, library, soname):
 def test_what_is_linked_loads_the_real_library_from_the_prefix_or_from_pips_torch():
     assert "/prefixes/" in link("cublasAnswer", "cublas")
     run_bare("./main")
-    run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    site = next(Path("venv").absolute().glob("lib/*/site-packages"))
-    install_torch(site, "2.13.0", "cu130")
+    site = environment_with_torch("venv", "2.13.0", "cu130")
     shutil.copy(Path(json_of("libtorch")["prefix"], "lib/libcublas.so.13"), site / "nvidia/cu13/lib")
     os.environ["VIRTUAL_ENV"] = str(site.parents[2])
     assert f"[{site}/nvidia/cu13/lib]" in link("cublasAnswer", "cublas", "--profile=build")
@@ -138,8 +138,7 @@ def test_a_lock_from_before_neither_needs_nor_waits_for_the_index_and_its_key_st
 
 
 def test_a_read_only_cache_from_before_still_builds(cache):
-    if run("unshare", "--map-root-user", "--mount", "true", status=None).returncode:
-        pytest.skip("mount namespaces are not available")
+    require_mount_namespaces()
     cli("lock")
     new = Path("libtorch.lock").read_text()
     as_before(Path("libtorch.lock"))

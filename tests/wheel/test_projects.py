@@ -314,10 +314,10 @@ def test_ccache_is_used_unasked_and_a_failure_shows_the_first_error_alone():
 
 
 def test_runs_share_a_path_one_after_another_and_never_at_once():
-    with workspace.reserved() as first, workspace.reserved() as second:
+    with workspace.reserved([]) as first, workspace.reserved([]) as second:
         assert first != second
         write(first / "left", b"")
-    with workspace.reserved() as again:
+    with workspace.reserved([]) as again:
         assert again == first and not list(again.iterdir())
 
 
@@ -370,8 +370,7 @@ def test_provision_wheel_builds_an_unmodified_sdist_for_another_environment(upst
         File("package-1.0.tar.gz", Path("dist/package-1.0.tar.gz").read_bytes()),
         torch_wheel("2.14.0", "cu130"),
     )
-    run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    install_torch(next(Path("venv").glob("lib/*/site-packages")), "2.13.0", "cu130")
+    environment_with_torch("venv", "2.13.0", "cu130")
     env = {
         "PIP_NO_INDEX": 1,
         "PIP_FIND_LINKS": requirements,

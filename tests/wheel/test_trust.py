@@ -12,7 +12,7 @@ import pytest
 
 from support.archives import torch_wheel
 from support.builds import wait_until
-from support.commands import PROVISION, needs, provision, run, start
+from support.commands import PROVISION, needs, provision, require_mount_namespaces, run, start
 from support.elves import fatbin, library, write
 from support.extensions import CPP, TORCHS, make_project, setup_py
 from support.wheels import BACKEND, environment_with_torch, plain_project, pure_wheel
@@ -243,13 +243,11 @@ def test_uvs_first_index_serves_the_build_requirements(upstream, serve):
 
 
 def in_small_folder(folder, size, script):
-    if run("unshare", "--map-root-user", "--mount", "true", status=None).returncode:
-        pytest.skip("mount namespaces are not available")
+    require_mount_namespaces()
     script = f"mkdir -p {folder} && mount -t tmpfs -o size={size} none {folder} && {script}"
     return run("unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *PROVISION, "wheel", ".")
 
 
-@needs("unshare")
 def test_a_full_output_folder_keeps_the_wheel_that_was_there():
     project_packing("bulk")
     write("bulk", os.urandom(100_000))
@@ -266,7 +264,6 @@ def test_an_output_folder_that_cannot_be_written_is_told_before_the_build():
     assert "with -o" in message and "Installing" not in message
 
 
-@needs("unshare")
 @pytest.mark.parametrize("size", ["16k", "100k", "2m"])
 def test_a_full_temporary_folder_is_named(size):
     project_packing("bulk")

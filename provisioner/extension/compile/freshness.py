@@ -15,15 +15,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from provisioner.model.plan import short_hash
-from provisioner.toolchain import arguments
-
-if TYPE_CHECKING:
-    from provisioner.extension.compile.ninja import Step
+from provisioner.toolchain import arguments, compilers
 
 _VARIABLES = ("CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH", *arguments.VARIABLES)
+
+
+class Step(NamedTuple):
+    command: list[str]
+    output: str
+    inputs: list[str]
+    depfile: str | None = None
+    is_nvcc: bool = False
+    # What else decides the output, and ninja does not track.
+    programs: Sequence[str] = ()
+    libraries: Sequence[str] = ()
+    gpus: Sequence[int] = ()
 
 
 @contextmanager
@@ -41,11 +50,13 @@ def tracking(steps: Sequence[Step], ninja: list[str], record: Path) -> Iterator[
         record.write_text(json.dumps(known | _states(steps, ninja, started)), encoding="utf-8")
 
 
-def link_inputs(command: list[str], compiler: list[str]) -> list[str]:
+def link_inputs(command: list[str]) -> list[str]:
     """Each file that the command names, and each that one of its -l names could mean."""
     words = [word for arg in command for word in re.split("[,=@]", arg)]
     joined = "\0".join(["", *command, *words])
-    said = subprocess.run([*compiler, "-print-search-dirs"], capture_output=True).stdout
+    said = subprocess.run(
+        [*compilers.compiler("CXX").command, "-print-search-dirs"], capture_output=True
+    ).stdout
     usual = os.fsdecode(said).partition("libraries: =")[2].strip().split(":")
     folders = dict.fromkeys([*re.findall("\0-L\0?([^\0]+)", joined), *usual, "/usr/local/lib"])
     names = [

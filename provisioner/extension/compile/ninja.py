@@ -7,44 +7,21 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner.errors import ProvisionError, UsageError
-from provisioner.extension.compile.freshness import tracking
-from provisioner.extension.spec import BuildSpec
-from provisioner.report import Reporter
+from provisioner.extension.compile.freshness import Step, tracking
+from provisioner.extension.compile.recipe import Recipe
 from provisioner.system import output
 from provisioner.toolchain.caching import for_caches
 
 _JOB_BYTES, _NVCC_JOB_BYTES = 2 << 30, 4 << 30
 
 
-@dataclass(frozen=True)
-class Step:
-    command: list[str]
-    output: str
-    inputs: list[str]
-    depfile: str | None = None
-    is_nvcc: bool = False
-    # What else decides the output, and ninja does not track.
-    programs: Sequence[str] = ()
-    libraries: Sequence[str] = ()
-    gpus: Sequence[int] = ()
-
-
-def run_steps(
-    spec: BuildSpec,
-    steps: list[Step],
-    folder: Path,
-    reporter: Reporter,
-    *,
-    parallel: int | None,
-    verbose: bool,
-) -> str | None:
+def run_steps(steps: list[Step], recipe: Recipe, *, parallel: int | None, verbose: bool) -> str | None:
     """Why it failed, if it did."""
+    spec, folder = recipe.spec, recipe.folder
     lines = [f"builddir = {_escaped(str(folder))}", "rule step", "  command = $run"]
     for step in steps:
         lines.append(f"build {_path(step.output)}: step {' '.join(map(_path, step.inputs))}")
@@ -57,8 +34,8 @@ def run_steps(
     file = folder / "build.ninja"
     file.write_bytes(os.fsencode("\n".join(lines) + "\n"))
     count = _max_jobs() or parallel or jobs_that_fit(any(step.is_nvcc for step in steps))
-    command = [spec.ninja, "-f", str(file), "-j", str(count), *(["-v"] if verbose else [])]
-    watch = output.Watch(folder / "build.log", reporter.note)
+    command = [spec.ninja or "ninja", "-f", str(file), "-j", str(count), *(["-v"] if verbose else [])]
+    watch = output.Watch(folder / "build.log", recipe.reporter.note)
     with tracking(steps, command[:3], folder / "inputs.json"):
         if spec.line:  # `provision wheel` follows all of the build's output.
             return "" if subprocess.run(command, env=_environment()).returncode else None

@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from provisioner import libraries
-from provisioner.emit.flags import BuildFlags
 from provisioner.emit.linkers import is_anchored
 from provisioner.extension.compile.aliases import Aliases, placeholder
-from provisioner.extension.compile.freshness import link_inputs
-from provisioner.extension.compile.ninja import Step
+from provisioner.extension.compile.freshness import Step, link_inputs
 from provisioner.extension.spec import BuildSpec
 from provisioner.model.architecture import Architecture
 from provisioner.model.plan import short_hash
@@ -22,7 +20,6 @@ from provisioner.report import Reporter
 from provisioner.toolchain import compilers, gencode
 from provisioner.toolchain.arguments import Arguments, as_nvcc_reads
 from provisioner.toolchain.launcher import in_front, write_script
-from provisioner.toolchain.nvcc import Nvcc
 from provisioner.toolchain.trial import require_fit
 
 NVCC_ARGS = (
@@ -49,12 +46,12 @@ class Module:
     preprocessor_args: list[str]
     # By "cxx", "nvcc" and "nvcc_dlink".
     compile_args: dict[str, list[str]]
-    depends: list[str] = field(default_factory=list)
-    objects: list[str] = field(default_factory=list)
-    library_dirs: list[str] = field(default_factory=list)
-    libraries: list[str] = field(default_factory=list)
-    rpaths: list[str] = field(default_factory=list)
-    link_args: list[str] = field(default_factory=list)
+    depends: list[str]
+    objects: list[str]
+    library_dirs: list[str]
+    libraries: list[str]
+    rpaths: list[str]
+    link_args: list[str]
 
     @property
     def has_kernels(self) -> bool:
@@ -67,24 +64,13 @@ class Recipe:
     folder: Path
     # Asked for only where the project names none, or --arch replaces its own.
     architectures: Callable[[], list[Architecture]]
+    replaces_own: bool
     reporter: Reporter
     debug: bool
     # Where pip's torch is, for a library that stays in the source tree and cannot reach it by $ORIGIN.
     torch_site: str | None
     # Torch's helper gives .c files to the C++ compiler, unless it is told not to use ninja.
     keeps_c: bool
-
-    @property
-    def flags(self) -> BuildFlags:
-        return self.spec.flags
-
-    @property
-    def nvcc(self) -> Nvcc | None:
-        return self.spec.nvcc
-
-    @property
-    def arch(self) -> str | None:
-        return self.spec.chosen.arch if self.spec.chosen else None
 
     def output(self, module: Module) -> str:
         return str(self.folder / module.name / "module.so")
@@ -102,10 +88,12 @@ class Recipe:
     def _device_link(self, module: Module, compiling: Arguments, objects: list[str]) -> Step:
         output = str(self.folder / module.name / "device-link.o")
         own = Arguments.parse(module.compile_args["nvcc_dlink"])
-        has_lto = gencode.uses_lto(compiling)
         # nvlink needs libnvvm for -dlto even with nothing to optimise.
-        lto = ["-dlto"] if has_lto or (own.only("dlto") and self._has_libnvvm) else []
-        choosing = (not self.arch and own.only(*gencode.CHOOSING)) or compiling.only(*gencode.CHOOSING)
+        may_optimise = own.only("dlto") and self._toolkit_has("nvvm/lib64/libnvvm.so*")
+        lto = ["-dlto"] if may_optimise or gencode.uses_lto(compiling) else []
+        choosing = (not self.replaces_own and own.only(*gencode.CHOOSING)) or compiling.only(
+            *gencode.CHOOSING
+        )
         command = [
             *compiling.without("dc", "rdc", "dlto", *gencode.CHOOSING).words,
             *(word.replace("lto_", "sm_") for word in choosing.words),
@@ -113,9 +101,7 @@ class Recipe:
             *own.without("dlink", "dlto", *gencode.CHOOSING).words,
             *("-o", output),
         ]
-        return Step(
-            command, output, objects, libraries=link_inputs(command, compilers.compiler("CXX").command)
-        )
+        return Step(command, output, objects, libraries=link_inputs(command))
 
     def _launched(self, launcher: list[str]) -> list[str]:
         """Through a script, whose path stays the same where that of our Python does not."""
@@ -157,39 +143,42 @@ class Recipe:
         return Step(command, output, [source, *module.depends], f"{output}.d", is_nvcc, program, gpus=gpus)
 
     def _nvcc_command(self, module: Module) -> list[str]:
-        assert self.nvcc
+        nvcc = self.spec.nvcc
+        assert nvcc
         standard, users = self._standard(self._aliases.in_args(module.compile_args["nvcc"]))
-        program = self.nvcc.program
-        if program.is_relative_to(self.nvcc.home):
-            program = self._cuda_home / program.relative_to(self.nvcc.home)
+        program = nvcc.program
+        if program.is_relative_to(nvcc.home):
+            program = self._cuda_home / program.relative_to(nvcc.home)
         own = compilers.words_of("PYTORCH_NVCC")
         command = [*(own[compilers.is_cache(own[:1]) :] or [str(program)]), standard]
         given = Arguments.parse(users)
         if not given.only("ccbin"):
             command += ["-ccbin", compilers.nvcc_host_compiler()]
-        if self.arch or not given.only(*gencode.CHOOSING):
+        if self.replaces_own or not given.only(*gencode.CHOOSING):
             users, message = gencode.replace(users, self.architectures())
-        if message := message if self.arch else gencode.advice(users, self.spec.host_gpus):
+        if message := message if self.replaces_own else gencode.advice(users, self.spec.host_gpus):
             self.reporter.note(message)
-        named = self.nvcc.require(gencode.named(Arguments.parse(users)), "the extension's nvcc arguments")
+        named = nvcc.require(gencode.named(Arguments.parse(users)), "the extension's nvcc arguments")
         oldest = [] if given.only(*gencode.CHOOSING) else named[:1]
         for_host = given.only("ccbin", "allow-unsupported-compiler").words
-        require_fit(f"nvcc {self.nvcc.release}", [*command, *gencode.as_args(oldest), *for_host], self.folder)
+        require_fit(f"nvcc {nvcc.release}", [*command, *gencode.as_args(oldest), *for_host], self.folder)
         optimising = [] if given.only("O") else self._optimising
         common = self._common(module, for_nvcc=True)
         return [*command, "-Xcompiler", "-fPIC", *NVCC_ARGS, *optimising, *common, *users]
 
     def _common(self, module: Module, *, for_nvcc: bool = False) -> list[str]:
-        defines = [*self.flags.defines, "TORCH_API_INCLUDE_EXTENSION_H"]
+        defines = [*self.spec.flags.defines, "TORCH_API_INCLUDE_EXTENSION_H"]
         defines.append(f"TORCH_EXTENSION_NAME={module.name.rpartition('.')[2]}")
         defines += ["PROVISION_WITH_CUDA"] if module.uses_cuda else []
         args = [*(f"-D{define}" for define in defines), *self._aliases.in_args(module.preprocessor_args)]
         # As system folders, ours come after nvcc's own, whose crt/ headers must match that nvcc.
-        prefix = self._aliases.link("libtorch", self.flags.prefix)
-        folders = [prefix / folder.relative_to(self.flags.prefix) for folder in self.flags.include_dirs]
+        prefix = self._aliases.link("libtorch", self.spec.flags.prefix)
+        folders = [
+            prefix / folder.relative_to(self.spec.flags.prefix) for folder in self.spec.flags.include_dirs
+        ]
         if module.uses_cuda:
             # /usr/include must keep its place behind the C++ library's folders.
-            if self.nvcc and self.nvcc.home != Path("/usr"):
+            if self.spec.nvcc and self.spec.nvcc.home != Path("/usr"):
                 own = self._cuda_home / "include"
                 if for_nvcc and (own / "cuda_runtime.h").exists():  # nvcc would name it by its real path.
                     args.append(f"-I{own}")
@@ -206,14 +195,13 @@ class Recipe:
     def _aliases(self) -> Aliases:
         return Aliases(self.folder.parent)
 
-    @property
-    def _has_libnvvm(self) -> bool:
-        return bool(self.nvcc and any(self.nvcc.home.glob("nvvm/lib64/libnvvm.so*")))
+    def _toolkit_has(self, pattern: str) -> bool:
+        return bool(self.spec.nvcc and any(self.spec.nvcc.home.glob(pattern)))
 
     @property
     def _cuda_home(self) -> Path:
-        assert self.nvcc
-        return self._aliases.link(f"cuda{self.nvcc.release}", self.nvcc.home)
+        assert self.spec.nvcc
+        return self._aliases.link(f"cuda{self.spec.nvcc.release}", self.spec.nvcc.home)
 
     @property
     def _optimising(self) -> list[str]:
@@ -221,13 +209,11 @@ class Recipe:
 
     def _standard(self, args: list[str]) -> tuple[str, list[str]]:
         """The project's C++ standard, unless torch's headers need a newer one; and the other arguments."""
-        needed = max(self.flags.cxx_standard, 17)
+        needed = max(self.spec.flags.cxx_standard, 17)
         others: list[str] = []
         dialect, year = "c", str(needed)
         for argument in Arguments.parse(args):
-            text = {"std": f"-std={argument.value}", "Xcompiler": argument.value}.get(
-                argument.option or "", ""
-            )
+            text = argument.value if argument.option == "Xcompiler" else "=".join(argument.words)
             if stated := re.fullmatch(r"--?std=(c|gnu)\+\+(\w\w)", text):
                 dialect, year = stated.groups()
             else:
@@ -236,7 +222,7 @@ class Recipe:
         return f"-std={dialect}++{year if needed <= number < 90 else needed}", others
 
     def _link(self, module: Module, objects: list[str]) -> Step:
-        flags, output = self.flags, self.output(module)
+        flags, nvcc, output = self.spec.flags, self.spec.nvcc, self.output(module)
         ours = [name for name in flags.torch_libraries if module.uses_cuda or "cuda" not in name]
         ours += ["cudart"] if module.uses_cuda else []
         if flags.plan.platform.system.is_gnu:
@@ -256,17 +242,15 @@ class Recipe:
         )
 
         folders: list[Path | str] = [flags.library_dir, flags.stub_dir, *module.library_dirs]
-        folders += [self.nvcc.home / "lib64", self.nvcc.home / "lib"] if self.nvcc else []
+        folders += [nvcc.home / "lib64", nvcc.home / "lib"] if nvcc else []
         cudnn = (_named_in("CUDNN_HOME") or _named_in("CUDNN_PATH")) if module.uses_cuda else []
         folders += [home / name for home in cudnn for name in ("lib64", "lib")]
         command = [*compilers.compiler("CXX").command, *flags.linker.module_args, *objects, "-o", output]
         command += [f"-L{folder}" for folder in folders if os.path.isdir(folder)]
         command += flags.linker.keep_args(kept) or [f"-l{name}" for name in ours]
         command += [f"-l{name}" for name in theirs]
-        is_linked_unasked = not module.compile_args["nvcc_dlink"] and "device-link.o" in map(
-            os.path.basename, objects
-        )
-        if is_linked_unasked and self.nvcc and any(self.nvcc.home.glob("lib*/libcudadevrt.a")):
+        is_linked = any(path.endswith("/device-link.o") for path in objects)
+        if is_linked and not module.compile_args["nvcc_dlink"] and self._toolkit_has("lib*/libcudadevrt.a"):
             command.append("-lcudadevrt")  # For kernels that launch kernels.
         command += flags.linker.rpath_args(self._rpaths(module, kept))
         extra, asked = _split_rpaths(extra)
@@ -274,12 +258,10 @@ class Recipe:
             command += flags.linker.with_path("-rpath", folder)
         command += extra
         inputs = [path for path in objects if not path.startswith("-")]
-        return Step(
-            command, output, inputs, libraries=link_inputs(command, compilers.compiler("CXX").command)
-        )
+        return Step(command, output, inputs, libraries=link_inputs(command))
 
     def _rpaths(self, module: Module, linked: list[str]) -> list[str]:
-        flags = self.flags
+        flags = self.spec.flags
         if flags.can_run:
             return [str(flags.library_dir)]
         roots = (flags.linker.origin + "/.." * module.name.count("."), self.torch_site)
@@ -295,10 +277,10 @@ class Recipe:
                     f"the rpath {text!r} is left out, as it depends on the current folder. Use $ORIGIN."
                 )
             return False
-        cache = self.flags.prefix.parents[1]
-        is_stubs = str(self.flags.stub_dir) in text
+        cache = self.spec.flags.prefix.parents[1]
+        is_stubs = str(self.spec.flags.stub_dir) in text
         return str(cache) not in text or (
-            self.flags.can_run and str(self.flags.prefix) in text and not is_stubs
+            self.spec.flags.can_run and str(self.spec.flags.prefix) in text and not is_stubs
         )
 
 

@@ -25,7 +25,6 @@ from provisioner.extension.inside.classes import (
     stable_abi_of,
     wants_cuda,
 )
-from provisioner.model.architecture import Architecture
 from provisioner.model.versions import release_numbers
 from provisioner.system.output import memory_advice
 from provisioner.toolchain.compilers import require_python_headers
@@ -137,9 +136,7 @@ class BuildExtension(build_ext):
             for step in steps:
                 Path(step.output).unlink(missing_ok=True)
         jobs = self.parallel if type(self.parallel) is int else None
-        failure = run_steps(
-            recipe.spec, steps, recipe.folder, recipe.reporter, parallel=jobs, verbose=self.verbose > 1
-        )
+        failure = run_steps(steps, recipe, parallel=jobs, verbose=self.verbose > 1)
         if failure is not None:
             raise _compile_failure(modules, failure)
         self._compiled.update(extension.name for extension in extensions)
@@ -147,22 +144,17 @@ class BuildExtension(build_ext):
     def _recipe(self, modules: list[Module]) -> Recipe:
         build = current()
         # An editable install gets a new temporary folder each time, which would rebuild everything.
-        base = (
-            Path("build", f"temp.{sys.implementation.cache_tag}")
-            if self.editable_mode
-            else Path(self.build_temp)
-        )
-        folder = Path(
-            min(os.path.relpath(base), os.path.abspath(base), key=len),
-            build.ask("libtorch").flags.prefix.name,
-        )
+        base = f"build/temp.{sys.implementation.cache_tag}" if self.editable_mode else self.build_temp
+        shortest = min(os.path.relpath(base), os.path.abspath(base), key=len)
+        folder = Path(shortest, build.ask("libtorch").flags.prefix.name)
         folder.mkdir(parents=True, exist_ok=True)
         if any(module.uses_cuda for module in modules):
             build.ask("nvcc" if any(module.has_kernels for module in modules) else "headers")
         return Recipe(
             build.spec,
             folder,
-            lambda: [Architecture(*each) for each in build.ask("architectures").architectures],
+            lambda: build.ask("architectures").architectures,
+            bool(build.chosen().arch),
             build.reporter,
             debug=bool(self.debug),
             torch_site=build.chosen().installed_site if self._in_source_tree else None,

@@ -17,7 +17,6 @@ from provisioner.extension.inside import classes
 from provisioner.extension.inside.build import current, ending_setup_on_error
 from provisioner.extension.inside.command import BuildExtension, limited_api_version
 from provisioner.extension.spec import BuildReport
-from provisioner.model.architecture import Architecture
 from provisioner.model.versions import dotted, release_numbers
 from provisioner.toolchain import compilers, gencode
 from provisioner.toolchain.arguments import Arguments
@@ -225,7 +224,7 @@ def _gencode_args(cflags: list[str] | None = None) -> list[str]:
     if current().is_only_describing or Arguments.parse(cflags or []).only(*gencode.CHOOSING):
         return []
     with ending_setup_on_error():
-        return gencode.as_args(Architecture(*each) for each in current().ask("architectures").architectures)
+        return gencode.as_args(current().ask("architectures").architectures)
 
 
 def _device_capability(device: object = None) -> tuple[int, int]:

@@ -1,0 +1,42 @@
+"""What one run of `provision wheel` is asked to do, and what comes of each source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from provisioner.errors import ProvisionError
+from provisioner.report import Reporter
+from provisioner.settings.model import Settings
+from provisioner.wheel.interpreter import Interpreter
+from provisioner.wheel.pips import Pip
+
+
+class Job(NamedTuple):
+    settings: Settings
+    interpreter: Interpreter
+    pip: Pip
+    reporter: Reporter
+    destination: Path
+    config: Mapping[str, str | Sequence[str]]
+    requirements: Sequence[str]
+    # None: the stand-in first, and the real torch if that is not enough.
+    stand_in: bool | None
+    exact_torch: bool
+
+
+class Built(NamedTuple):
+    source: str
+    path: Path
+    # None for a project that does not use torch.
+    torch: str | None
+    requires: str | None
+    real_torch: bool
+    architectures: list[str]
+
+
+class Failed(NamedTuple):
+    source: str
+    error: ProvisionError
+    log: Path | None = None
