@@ -33,10 +33,10 @@ def unpack_sdist(archive: Path, folder: Path) -> None:
     """Without its top folder. A ValueError says what is wrong with it."""
     staging = folder.with_name(f"{folder.name}-whole")
     staging.mkdir()
+    with open(archive, "rb") as file:
+        is_zip = file.read(2) == b"PK"  # Not by its end, where a tar file may have a zip as a member.
     try:
-        links = _write(
-            _zip_members(archive) if zipfile.is_zipfile(archive) else _tar_members(archive), staging
-        )
+        links = _write(_zip_members(archive) if is_zip else _tar_members(archive), staging)
     except (*_DAMAGE, OSError) as error:
         if getattr(error, "errno", None):
             raise

@@ -9,32 +9,28 @@ from functools import cache
 from pathlib import Path
 
 
-def project_files(project: Path, *, with_build_folders: bool = False) -> Iterator[Path]:
-    """Not those in environments, hidden folders or our own, which CI keeps in the project."""
-    marks = ("pyvenv.cfg", "conda-meta", *(() if with_build_folders else ("CMakeFiles",)))
+def _files(project: Path) -> Iterator[Path]:
+    """Not those in environments, hidden folders, CMake's folders or our own, which CI keeps in the project."""
     for folder, subfolders, files in os.walk(project):
         yield from (Path(folder, name) for name in files)
         subfolders[:] = [
             name
             for name in subfolders
-            if (not name.startswith(".") or (with_build_folders and "build" in name))
-            and not name.startswith(("provision-v1", "provision-hooks-"))
-            and not any(os.path.exists(f"{folder}/{name}/{mark}") for mark in marks)
+            if not name.startswith((".", "provision-v1", "provision-hooks-"))
+            and not any(os.path.exists(f"{folder}/{name}/{mark}") for mark in ("pyvenv.cfg", "CMakeFiles"))
         ]
 
 
 @cache
 def cuda_sources(project: Path) -> list[Path]:
-    files = (file.relative_to(project) for file in project_files(project) if file.suffix == ".cu")
+    files = (file.relative_to(project) for file in _files(project) if file.suffix == ".cu")
     return [file for file in files if "build" not in file.parts]
 
 
 @cache
 def cmake_text(project: Path) -> str:
     """All of its CMake code, without comments."""
-    files = (
-        file for file in project_files(project) if file.name == "CMakeLists.txt" or file.suffix == ".cmake"
-    )
+    files = (file for file in _files(project) if file.name == "CMakeLists.txt" or file.suffix == ".cmake")
     return re.sub(r"(?m)^\s*#.*", "", "\n".join(map(_read, files)))
 
 
@@ -52,6 +48,14 @@ def cmake_uses_torch(project: Path) -> bool:
 def looks_for_nvcc(project: Path) -> bool:
     """A project with no .cu file of its own may still want the toolkit's headers, or sources from above."""
     return "nvcc" in _scripts(project) or (runs_cmake(project) and "CUDA" in cmake_text(project))
+
+
+def may_build_above(project: Path) -> bool:
+    """As the python/ folder of a larger project does."""
+    scripts = _scripts(project)
+    return bool(
+        re.search(r"(?i)\bc?make\b", scripts) and re.search(r"\.\.[/'\"]|\.parent|dirname|pardir", scripts)
+    )
 
 
 def wants_toolkit(project: Path) -> bool:

@@ -131,15 +131,16 @@ def _lines_of(process: subprocess.Popen[bytes], listener: Listener | None) -> It
     assert process.stdout
     rest, deadline = b"", None
     with process.stdout as pipe:
-        while deadline is None or time.monotonic() < deadline:
+        sources = [each.fileno() for each in (pipe, listener) if each]
+        while deadline is None or (pipe.fileno() in sources and time.monotonic() < deadline):
             if deadline is None and process.poll() is not None:
                 deadline = time.monotonic() + 1
-            ready = select.select([each.fileno() for each in (pipe, listener) if each], [], [], 0.25)[0]
+            ready = select.select(sources, [], [], 0.25 if pipe.fileno() in sources else 0.01)[0]
             block = os.read(pipe.fileno(), _LINE_BYTES) if pipe.fileno() in ready else None
             if listener and listener.fileno() in ready:
                 listener.answer()
-            if block == b"":
-                break
+            if block == b"":  # It may have sent its output elsewhere, and still have questions.
+                sources.remove(pipe.fileno())
             *lines, rest = (rest + (block or b"")).split(b"\n")
             if len(rest) >= _LINE_BYTES:
                 lines, rest = [*lines, rest], b""

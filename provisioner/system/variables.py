@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 def become(variables: Mapping[str, str]) -> None:
@@ -16,10 +16,14 @@ def become(variables: Mapping[str, str]) -> None:
 @contextmanager
 def changed_to(variables: Mapping[str, str], folder: str | None = None) -> Iterator[None]:
     environment, here = dict(os.environ), os.getcwd()
-    os.chdir(folder or here)
+    is_elsewhere = folder not in (None, here)
+    if folder and is_elsewhere:
+        os.chdir(folder)
     become(variables)
     try:
         yield
     finally:
         become(environment)
-        os.chdir(here)
+        if is_elsewhere:
+            with suppress(PermissionError):  # As under `sudo -u`.
+                os.chdir(here)

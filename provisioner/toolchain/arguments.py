@@ -35,7 +35,7 @@ _SWITCHES = _table("""
     c=compile dc=device-c dw=device-w dlink=device-link dlto=dlink-time-opt=lto lib ptx cubin fatbin cuda
     optix-ir ltoir E=preprocess M=generate-dependencies MM=generate-nonsystem-dependencies dryrun
     MD=generate-dependencies-with-compile MMD=generate-nonsystem-dependencies-with-compile
-    allow-unsupported-compiler
+    allow-unsupported-compiler keep=save-temps
 """)
 
 

@@ -9,12 +9,14 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 
-from provisioner.toolchain.arguments import Argument, Arguments
+from provisioner.toolchain.arguments import Argument, Arguments, as_nvcc_reads
 
 # Both have a direct mode, which trusts the list of headers from last time and so misses one that hides another.
 _PREPROCESSING = {"CCACHE_NODIRECT": "1", "CCACHE_NODEPEND": "1", "SCCACHE_DIRECT": "false"}
 # This release runs nvcc's inner commands itself, and caches each. Old ones look at one preprocessor pass.
 _SOUND_SCCACHE = (0, 11)
+# With these nvcc writes files that a cache does not know of, or writes none.
+_UNCACHED = ("dryrun", "odir", "keep", "keep-dir", "time", "fdevice-time-trace")
 
 
 def for_caches(variables: Mapping[str, str]) -> dict[str, str]:
@@ -30,7 +32,11 @@ def run_nvcc(launcher: list[str], nvcc: str, args: list[str]) -> None:
     """Replaces this process. Where a cache could be wrong, nvcc runs without it."""
     arguments, environment = Arguments.parse(args), dict(os.environ)
     names = list(map(os.path.basename, launcher))
-    if not arguments.makes_objects or arguments.only("dryrun") or ("sccache" in names and _is_old(launcher)):
+    if (
+        not arguments.makes_objects
+        or as_nvcc_reads(args).only(*_UNCACHED)
+        or ("sccache" in names and _is_old(launcher))
+    ):
         launcher = []
     if "ccache" in names or "sccache" in names:
         args = [word for each in arguments for word in _for_a_cache(each)]
@@ -50,8 +56,12 @@ def run_nvcc(launcher: list[str], nvcc: str, args: list[str]) -> None:
 
 
 def _for_a_cache(argument: Argument) -> tuple[str, ...]:
-    """They cache nothing beside the long names of these, which torch's helper writes."""
-    short = {"MD": ("-MD",), "MMD": ("-MMD",), "MF": ("-MF", argument.value)}
+    """The caches know these by one spelling only. With another they cache nothing, or write another file."""
+    short = {
+        "MD": ("-MD",),
+        "MMD": ("-MMD",),
+        **{name: (f"-{name}", argument.value) for name in ("MF", "MT", "o")},
+    }
     return short.get(argument.option or "", argument.words)
 
 

@@ -15,7 +15,9 @@ from pyproject_hooks import BuildBackendWarning
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.extension import project
 from provisioner.extension.inside.backend import without_torch
+from provisioner.system.processes import contained
 from provisioner.wheel.failure import BuildFailed
+from provisioner.wheel.leftovers import hidden_in
 from provisioner.wheel.real_torch import site_for
 from provisioner.wheel.supervisor import Supervisor
 
@@ -60,7 +62,10 @@ def build_wheel(build: Supervisor) -> Path:
 def _with_remedies(build: Supervisor, requirements: list[str]) -> Path:
     while True:
         try:
-            return _attempt(build, requirements)
+            is_fresh = build.source.is_relative_to(build.workspace)
+            # Its processes end before the project's folder is put in order.
+            with hidden_in(build.source, is_fresh=is_fresh) as build.earlier_files, contained():
+                return _attempt(build, requirements)
         except BuildFailed as failure:
             wanting = (remedy for remedy, symptom in _REMEDIES.items() if re.search(symptom, failure.reason))
             if not (remedies := _not_among(wanting, requirements)):

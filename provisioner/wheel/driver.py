@@ -14,7 +14,7 @@ from provisioner.wheel.destination import deliver
 from provisioner.wheel.failure import BuildFailed
 from provisioner.wheel.finishing import finish
 from provisioner.wheel.job import Built, Failed, Job
-from provisioner.wheel.leftovers import hidden_in
+from provisioner.wheel.leftovers import reach_of
 from provisioner.wheel.sdists import source_folder
 from provisioner.wheel.sources import Source
 from provisioner.wheel.supervisor import Supervisor
@@ -48,8 +48,9 @@ def _build(job: Job, source: Source, workspace: Path, locks: list[int]) -> Built
         if project.is_relative_to(workspace) and settings.lock_path.exists():
             shutil.copyfile(settings.lock_path, project / settings.lock_path.name)
         with (
-            turn_at(project, job.reporter) as turn,
-            hidden_in(project),
+            turn_at(
+                project if project.is_relative_to(workspace) else reach_of(project), job.reporter
+            ) as turn,
             contained([*locks, *turn]),
             Supervisor(job, project, workspace) as supervisor,
         ):

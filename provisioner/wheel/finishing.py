@@ -24,6 +24,7 @@ from provisioner.sources.builds import parse_requirements
 from provisioner.toolchain.architectures import devices
 from provisioner.wheel.device_code import checked_code
 from provisioner.wheel.job import Built
+from provisioner.wheel.leftovers import taken_as_it_was
 from provisioner.wheel.real_torch import distribution_version
 from provisioner.wheel.supervisor import Supervisor
 
@@ -35,6 +36,8 @@ def finish(label: str, wheel: Path, build: Supervisor) -> Built:
     binaries, arch = dict(_binaries(tree)), (build.chosen or job.settings).arch
     architectures = checked_code(binaries, devices(arch) if arch else [], job.reporter)
     _require_cuda_code(tree, bool(binaries), build)
+    for path in taken_as_it_was(binaries, build.earlier_files):
+        job.reporter.warn(f"the wheel has {path}, which this run did not compile. If it is old, delete it.")
     chosen = build.chosen
     built = Built(
         label, wheel, chosen.name if chosen else None, None, bool(build.spec.real_torch), architectures

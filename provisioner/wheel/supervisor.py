@@ -40,6 +40,8 @@ class Supervisor(ExitStack):
         self.python, self.build_folder = workspace / "environment/bin/python", workspace / "build"
         self._site = job.interpreter.make_environment(workspace / "environment")
         self._installed: set[str] = set()
+        # Compiled files that lay in the project's folder, and that the build did not make again.
+        self.earlier_files: set[Path] = set()
         self._lend_our_package()
         # A folder has its own settings. An sdist is unpacked elsewhere, and is given ours.
         ours = as_variables(job.settings, from_file=source.is_relative_to(workspace))
@@ -108,7 +110,11 @@ class Supervisor(ExitStack):
     def _environment(self, ours: Mapping[str, str]) -> dict[str, str]:
         """Backends are told to build in a folder of this run, where there is nothing from another."""
         base, config = str(self.build_folder).replace("%", "%%"), self.workspace / "build.cfg"
-        text = f"[build]\nbuild_base = {base}\nbuild_lib = {base}/lib\n[egg_info]\negg_base = {base}\n"
+        text = f"[build]\nbuild_base = {base}\nbuild_lib = {base}/lib\n"
+        if not (
+            self.source / "PKG-INFO"
+        ).exists():  # An sdist's own SOURCES.txt says which data files it has.
+            text += f"[egg_info]\negg_base = {base}\n"
         config.write_bytes(os.fsencode(text))
         variables = {
             **cache_defaults(self.workspace if self.source.is_relative_to(self.workspace) else self.source),

@@ -159,3 +159,21 @@ def test_a_compiler_cache_never_gives_old_code(builder, cache, tmp_path, python_
     finally:
         if cache == "sccache":
             run(cache, "--stop-server", env=env, status=None)
+
+
+@needs("ccache", "make")
+def test_a_cache_loses_none_of_the_files_that_nvcc_writes(tmp_path):
+    makefile = """all:
+\tnvcc -Xcompiler -fPIC --keep --keep-dir k -c k.cu -o kept.o
+\tmkdir -p out && nvcc -c k.cu -odir out && nvcc -c k.cu --output-file out/long.o && ls out/k.o out/long.o
+\tnvcc -shared kept.o -o k/libk.so
+"""
+    setup = """import subprocess, sys, setuptools, torch
+"bdist_wheel" in sys.argv and subprocess.check_call("make")
+setuptools.setup(name="k", packages=["k"], package_data={"": ["*.ptx", "*.so"]})"""
+    project(
+        "", {"Makefile": makefile, "setup.py": setup, "k/__init__.py": "", "k.cu": "__global__ void k() {}"}
+    )
+    for _ in range(2):
+        assert build("--arch", "8.6", env={"CCACHE_DIR": tmp_path / "ccache"})[0] == ["sm_86"]
+        assert Path("site/k/k.ptx").exists()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import zipfile
@@ -10,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.archives import torch_wheel
+from support.archives import torch_wheel, zipped
 from support.builds import wait_until
 from support.commands import PROVISION, needs, provision, require_mount_namespaces, run, start
 from support.elves import fatbin, library, write
@@ -288,3 +289,72 @@ atexit.register(lambda: print(open("/proc/self/status").read().partition("VmHWM:
 runpy.run_module("provisioner", run_name="__main__")"""
     result = run(sys.executable, "-c", code, "wheel", ".", status=1)
     assert "ZeroDivisionError" in result.stderr and int(result.stdout) < 100_000
+
+
+@needs("make", "git")
+@pytest.mark.parametrize("place", [".objects", "build", "../above"])
+def test_objects_are_built_again_in_a_hidden_a_linked_or_a_parent_folder(place, tmp_path):
+    run("git", "init")
+    os.mkdir("python"), os.chdir("python")
+    project_packing("made.txt")
+    Path("pyproject.toml").write_text(Path("pyproject.toml").read_text() + "# It runs make in '..'.\n")
+    Path("build").symlink_to(write(tmp_path / "scratch/keep", b"").parent)
+    rule = f"{place}/k.o"
+    Path("Makefile").write_text(
+        f"all: {rule}\n\tcp $< made.txt\n{rule}: Makefile\n\tmkdir -p $(@D); echo $(WORD) > $@\n"
+    )
+    for word in ("one", "two"):
+        assert held(provision("wheel", ".", env={"WORD": word}))["made.txt"] == f"{word}\n".encode()
+
+
+@needs("make", "git")
+def test_a_tracked_or_shipped_object_is_source_and_an_untracked_library_is_named():
+    project_packing("k.ptx", "libold.so")
+    Path("Makefile").write_text("k.ptx: Makefile\n\tno-such-compiler\n")
+    os.utime("Makefile", (10**9, 10**9))
+    write("k.ptx", b""), write("libold.so", library("libold.so"))
+    run("git", "init"), run("git", "add", "k.ptx")
+    assert "libold.so, which this run did not compile" in provision("wheel", ".").stderr
+    write("last.npz", zipped({"a": ""}))  # It must not pass for the end of the archive.
+    run(
+        "tar",
+        "-cf",
+        "../plain-1.tar",
+        "--exclude=.git",
+        "--exclude=dist",
+        "--sort=name",
+        "-C",
+        "..",
+        "project",
+    )
+    assert "did not compile" not in provision("wheel", "../plain-1.tar").stderr
+
+
+@needs("cmake", "make")
+def test_a_folder_that_was_there_is_not_removed_with_cmakes_files():
+    project_packing()
+    Path("CMakeLists.txt").write_text("cmake_minimum_required(VERSION 3.18)\nproject(p NONE)\n")
+    write("out/venv/pyvenv.cfg", b"")
+    provision("wheel", ".")
+    assert Path("out/venv/pyvenv.cfg").exists() and not Path("out/CMakeCache.txt").exists()
+
+
+def test_an_sdist_keeps_the_data_files_that_only_its_own_list_names():
+    write(
+        "p-1/setup.py",
+        b"import setuptools; setuptools.setup(name='p', packages=['p'], include_package_data=True)",
+    )
+    for name in ("PKG-INFO", "p/__init__.py", "p/data.json"):
+        write(f"p-1/{name}", b"")
+    write("p-1/p.egg-info/SOURCES.txt", b"p/data.json\n")
+    assert "p/data.json" in held(provision("wheel", shutil.make_archive("p-1", "gztar", base_dir="p-1")))
+
+
+def test_a_setuptools_that_reads_no_extra_settings_still_builds_elsewhere_and_may_hide_its_output():
+    hiding = "import os; del os.environ['DIST_EXTRA_CONFIG']; log = os.open('log', os.O_WRONLY | os.O_CREAT)"
+    make_project(
+        setup_py(f"{hiding}\nos.dup2(log, 1); os.dup2(log, 2)\n{TORCHS}", CPP), requires='"setuptools"'
+    )
+    Path("kernel.cu").unlink()
+    provision("wheel", ".", timeout=200)
+    assert not Path("build").exists()

@@ -33,6 +33,8 @@ def wrap_commands(distribution: Any) -> None:
         # By now the command line and pyproject.toml have been read.
         ours = [module for module in distribution.ext_modules or () if isinstance(module, CppExtension)]
         build, builds = current(), not {"egg_info", "dist_info", "sdist"}.issuperset(distribution.commands)
+        if workspace := build.spec.workspace:  # An old setuptools does not read the file that says so.
+            distribution.get_option_dict("build").setdefault("build_base", (__name__, f"{workspace}/build"))
         with ending_setup_on_error():
             if build.spec.unmodified and builds:
                 _require_cuda_code(distribution.ext_modules or (), build)
