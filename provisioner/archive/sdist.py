@@ -17,7 +17,7 @@ from provisioner import limits
 from provisioner.report import human_size
 
 # zipfile raises RuntimeError for a password or an unknown method, and gzip and bz2 an OSError with no number.
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, KeyError)
+DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, KeyError)
 
 
 class _Member(NamedTuple):
@@ -37,7 +37,7 @@ def unpack_sdist(archive: Path, folder: Path) -> None:
         is_zip = file.read(2) == b"PK"  # Not by its end, where a tar file may have a zip as a member.
     try:
         links = _write(_zip_members(archive) if is_zip else _tar_members(archive), staging)
-    except (*_DAMAGE, OSError) as error:
+    except (*DAMAGE, OSError) as error:
         if getattr(error, "errno", None):
             raise
         raise ValueError(str(error).partition("\n")[0].rstrip(":")) from None

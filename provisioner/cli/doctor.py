@@ -18,37 +18,45 @@ if TYPE_CHECKING:
 
 @click.command("doctor")
 @click.argument("binaries", metavar="[BINARY [OPENED]...]", nargs=-1, type=click.Path())
-@settings_options(SELECTION)
+@settings_options((*SELECTION, "arch"))
 @json_option
 def doctor_command(binaries: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Explain this host, or what a binary will load and what is wrong.
 
     BINARY is a program, library, extension or .pt2 model, and is not run. OPENED are the plugins and
-    models that it opens. Exits with 1 if there is a fault.
+    models that it opens. For a wheel, it says whether that fits the installed or the named torch.
+    Exits with 1 if there is a fault.
 
     \b
     Examples:
       provision doctor
       provision doctor build/train
       provision doctor build/serve build/ops.so model.pt2
+      provision doctor dist/ops-1.0-cp312-cp312-linux_x86_64.whl --arch 8.6
     """
-    from provisioner.doctor import machine
+    from provisioner.doctor import machine, wheels
     from provisioner.doctor.files import examine
     from provisioner.resolve.host import host_graphics
 
     settings, graphics = load_settings(given), host_graphics()
     auto = machine.describe_auto(settings)
     findings = machine.host_findings(settings, graphics, auto)
-    root = None
-    if binaries:
-        root, found = examine([binary_file(binary) for binary in binaries], settings, graphics)
-        # The binary's own build is what counts now, not the one that the settings would choose.
-        findings = [*(note for note in findings if not note.is_fault), *found]
+    root = wheel = None
+    files = [binary_file(binary) for binary in binaries]
+    if any(file.suffix == ".whl" for file in files):
+        wheel, found = wheels.examine_wheel(files, settings)
+    elif files:
+        root, found = examine(files, settings, graphics)
+    else:
+        found = list(wheels.misfits(settings))
+    # A file's own build is what counts, not the one that the settings would choose.
+    findings = [*(each for each in findings if not (files and each.is_fault)), *found]
     report: dict[str, Any] = {
         "host": machine.describe_host(graphics),
         "settings": machine.describe_settings(settings),
         "auto": auto,
         "tree": root and _tree_json(root),
+        "wheel": wheel,
         "faults": [vars(finding) for finding in findings if finding.is_fault],
         "notes": [{"kind": note.kind, "message": note.message} for note in findings if not note.is_fault],
     }

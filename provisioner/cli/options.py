@@ -105,7 +105,7 @@ def _option(name: str, repeated: bool) -> Callable[[F], F]:
         name,
         metavar=option.metavar,
         help=text,
-        multiple=repeated or name in ("find_links", "groups"),
+        multiple=repeated or name in ("find_links", "groups", "prebuilt"),
         type=click.Path(readable=False) if "PATH" in option.metavar else None,
         shell_complete=None if "PATH" in option.metavar else complete,
     )

@@ -38,7 +38,19 @@ if TYPE_CHECKING:
               help="Require this very build of torch, and name it in the wheel's version.")  # fmt: skip
 @json_option
 @settings_options(
-    ("torch", "flavour", "nvcc", "gcc", "arch", "archive", *SOURCES, "locked", "runtime", "local_label")
+    (
+        "torch",
+        "flavour",
+        "nvcc",
+        "gcc",
+        "arch",
+        "archive",
+        *SOURCES,
+        "locked",
+        "runtime",
+        "local_label",
+        "prebuilt",
+    )
 )
 def wheel_command(
     projects: tuple[str, ...],
@@ -64,10 +76,10 @@ def wheel_command(
       provision wheel -r requirements.txt --python .venv
     """
     from provisioner.toolchain.architectures import require_gpu_for
+    from provisioner.toolchain.interpreter import Interpreter
     from provisioner.wheel import sources
     from provisioner.wheel.destination import require_writable
     from provisioner.wheel.driver import build_all
-    from provisioner.wheel.interpreter import Interpreter
     from provisioner.wheel.job import Built, Job
     from provisioner.wheel.pips import Pip
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from provisioner.elf.sections import reading_sections
-from provisioner.model.architecture import Architecture
+from provisioner.model.architecture import Architecture, spelled
 
 _MAGIC = b"\x50\xed\x55\xba"
 _CONTAINER, _IMAGE = struct.Struct("<6xHQ"), struct.Struct("<H2xIQ12xI8xQ")
@@ -31,6 +31,24 @@ def device_code(path: Path) -> set[Image]:
     with reading_sections(path) as (data, sections):
         section = next((each for each in sections if each.name == b".nv_fatbin"), None)
         return set(_images(data, section.start, section.end)) if section else set()
+
+
+def working(images: Iterable[Image]) -> set[Image]:
+    """Without the empty ones, unless there are no others, as for a .cu file with no kernel."""
+    every = set(images)
+    return {image for image in every if not image.is_empty} or every
+
+
+def not_served(gpus: Iterable[int], images: set[Image]) -> str:
+    lacking = (
+        gpu for gpu in sorted(set(gpus)) if not any(image.architecture.runs_on(gpu) for image in images)
+    )
+    return spelled(map(Architecture, lacking))
+
+
+def names_of(images: set[Image]) -> list[str]:
+    """Such as sm_86 and, after all machine code, compute_90."""
+    return list(dict.fromkeys(map(str, sorted(images, key=lambda each: (each.architecture.ptx, each)))))
 
 
 def _images(data: mmap.mmap, position: int, limit: int) -> Iterator[Image]:

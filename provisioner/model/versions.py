@@ -51,3 +51,8 @@ def release_numbers(version: str) -> tuple[int, ...]:
 
 def dotted(numbers: Iterable[int]) -> str:
     return ".".join(map(str, numbers))
+
+
+def likely_cxx11_abi(version: str, flavour: Flavour) -> bool:
+    """That of upstream's wheels, for where its libraries cannot be asked."""
+    return (release_numbers(version)[:2], flavour.version) >= ((2, 6), (12, 6))

@@ -17,5 +17,13 @@ def active_environment() -> Path | None:
     return Path(named) if (named := os.environ.get("CONDA_PREFIX")) else None
 
 
+def active_python() -> str | None:
+    import shutil
+
+    active = active_environment()
+    own = shutil.which("python", path=active / "bin") if active else None
+    return own or shutil.which("python") or shutil.which("python3")
+
+
 def is_installed_as_tool() -> bool:
     return any(Path(sys.prefix, name).exists() for name in ("pipx_metadata.json", "uv-receipt.toml"))

@@ -66,6 +66,7 @@ class Settings:
     runtime: str = "torch"
     local_label: bool = False
     arch: str | None = None
+    prebuilt: tuple[str, ...] = ()
     upgrade: bool = False
     # uv's torch backend, if it would give the flavour and is one that we lack.
     foreign_backend: str | None = None
@@ -163,6 +164,8 @@ OPTIONS = {option.name: option for option in (
            "Add a label such as +torch2.9cu128 to the wheel's version."),
     Option("arch", "PROVISION_ARCH", architectures.setting, "LIST",
            "The GPUs to compile an extension for: 8.6, a list, or native. Replaces the project's own."),
+    Option("prebuilt", "PROVISION_PREBUILT", values.locations, "PATH|URL",
+           "A folder, page or index whose wheels may be taken in place of a compile; may repeat."),
 )}
 # fmt: on
 _OTHER_SPELLINGS = {"version": "torch", "flavor": "flavour", "with": "groups"}

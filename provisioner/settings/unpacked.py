@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from provisioner.errors import Unavailable, UsageError
 from provisioner.model.versions import Identity
-from provisioner.settings.environments import active_environment
+from provisioner.settings.environments import active_python
 
 # An editable install may be known to the import system alone.
 _LIST_SITES = """import sys; del sys.path[0]
@@ -65,15 +65,9 @@ def unpacked_at(folder: Path) -> UnpackedTorch:
 
 
 def installed_torch() -> UnpackedTorch:
-    import shutil
     import subprocess
 
-    active = active_environment()
-    python = (
-        (active and shutil.which("python", path=active / "bin"))
-        or shutil.which("python")
-        or shutil.which("python3")
-    )
+    python = active_python()
     listed = subprocess.run([python, "-c", _LIST_SITES], capture_output=True).stdout if python else b""
     if torch := torch_among(map(os.fsdecode, listed.split(b"\0"))):
         return torch

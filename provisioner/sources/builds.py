@@ -70,10 +70,24 @@ class BuildReader:
 
     def requirements(self, offer: Offer) -> tuple[Requirement, ...] | None:
         """A wheel's Requires-Dist, if that can be had without downloading it."""
-        if offer.link.has_metadata and (requires := self._metadata(offer)) is not None:
-            return requires
-        build = self.cheaply(offer)
-        return build.requires if build else self._metadata(offer)  # Mirrors may serve it unadvertised.
+        if not (offer.link.has_metadata and self._metadata(offer)) and (build := self.cheaply(offer)):
+            return build.requires
+        metadata = self._metadata(offer)  # Mirrors may serve it unadvertised.
+        return _requirements(metadata) if metadata else None
+
+    def metadata(self, offer: Offer) -> bytes | None:
+        """A wheel's METADATA file, likewise."""
+
+        def read(archive: Archive) -> bytes | None:
+            return archive.read(member) if (member := archive.dist_info("METADATA")) else None
+
+        if offer.link.has_metadata and (beside := self._metadata(offer)):
+            return beside
+        try:
+            file = self._files.open(offer.artifact, offer.link.url)
+            return use_archive(file, offer.artifact.sha256, read, in_part=True, or_whole=False)
+        except NoRanges:
+            return None
 
     def _read_in_part(self, offer: Offer) -> Build | None:
         try:
@@ -85,7 +99,7 @@ class BuildReader:
         file = self._files.open(artifact, url)
         return use_archive(file, artifact.sha256, _describe, in_part=in_part, or_whole=False)
 
-    def _read_metadata(self, offer: Offer) -> tuple[Requirement, ...] | None:
+    def _read_metadata(self, offer: Offer) -> bytes | None:
         if is_local(offer.link.url) or "?" in offer.link.url:
             return None
         try:
@@ -95,7 +109,7 @@ class BuildReader:
         if page is None or not page.data.startswith(b"Metadata-Version"):
             return None
         is_intact = offer.link.metadata_sha256 in (None, hashlib.sha256(page.data).hexdigest())
-        return _requirements(page.data) if is_intact else None
+        return page.data if is_intact else None
 
 
 def _describe(archive: Archive) -> Build:

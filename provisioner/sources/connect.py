@@ -31,6 +31,7 @@ def connect(
     addresses = (
         *settings.addresses,
         settings.conda_url,
+        *settings.prebuilt,
         *(each.url for each in (*installers.indexes, *installers.find_links)),
     )
     http = Http(

@@ -13,7 +13,7 @@ from provisioner.report import Reporter
 from provisioner.settings.model import Settings
 from provisioner.settings.setup import BEST_MATCH, FIRST_INDEX, Index, PinnedIndex
 from provisioner.sources.memo import Memo
-from provisioner.sources.offers import Link
+from provisioner.sources.offers import Link, wheel_offers
 from provisioner.sources.pages import default_index, join, read_links
 from provisioner.sources.pytorch import PytorchSite
 from provisioner.transfer.http import Http, Refused
@@ -65,6 +65,24 @@ class Indexes:
             if index in self.failed:
                 self._warn_of(index)
             yield links
+
+    def at(self, url: str, project: str) -> list[Link] | None:
+        """The files in a folder or on a page or, where that has none of the project's, in the index of that address."""
+        links, failure = None, None
+        if not url.partition("?")[0].rstrip("/").endswith("simple"):  # The top page of an index can be huge.
+            try:
+                links = read_links(self._http, url, flat=True, absent=(403, 404))
+            except NetworkError as error:
+                failure = error
+        if wheel_offers(links or (), project, "index", "") or (
+            is_local(url) and not local_path(url).is_dir()
+        ):
+            return links
+        # A page that lists other projects' wheels is no index.
+        found = None if links else read_links(self._http, join(url, f"{project}/"), patient=not failure)
+        if failure and found is None:
+            raise failure
+        return links if found is None else found
 
     def first_with(self, project: str) -> Index | None:
         return next(

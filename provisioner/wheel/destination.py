@@ -6,10 +6,13 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from provisioner.elf.fatbin import names_of, working
 from provisioner.errors import ProvisionError
+from provisioner.fit.facts import WheelFacts
+from provisioner.report import Reporter
 from provisioner.store.writer import flush
 
 
@@ -18,6 +21,28 @@ def require_writable(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"\0")
+
+
+def warn_of_replacing(wheel: Path, folder: Path, scratch: Path, reporter: Reporter) -> None:
+    """With no label, the wheels for two builds of torch have one name."""
+    with suppress(ProvisionError, OSError):  # There is none, or none that could serve anybody.
+        old, new = _built_for(folder / wheel.name, scratch / "old"), _built_for(wheel, scratch / "new")
+        if old != new:
+            reporter.warn(
+                f"{wheel.name} was for {old}, and is replaced by one for {new}. To keep wheels for several builds "
+                "of torch side by side, pass --local-label. For other GPUs, use another folder."
+            )
+
+
+def _built_for(path: Path, scratch: Path) -> str:
+    wheel = WheelFacts.named(path.name).with_contents(path, scratch)
+    binaries = (wheel.binaries or {}).values()
+    pins = sorted(
+        str(each) for each in wheel.requires or () if each.name.lower() == "torch" and each.specifier
+    )
+    runtimes = sorted({name for each in binaries for name in each.elf.needed if name.startswith("libcudart")})
+    code = names_of(working(image for each in binaries for image in each.code))
+    return ", ".join((*(pins or ["any torch"]), *runtimes, *(code or ["no GPU"])))
 
 
 def deliver(wheel: Path, folder: Path) -> Path:

@@ -10,11 +10,12 @@ from provisioner.errors import ProvisionError, explaining_os_errors
 from provisioner.system.processes import contained, unwinding_on_signals
 from provisioner.system.turns import turn_at
 from provisioner.wheel.backend import build_wheel
-from provisioner.wheel.destination import deliver
+from provisioner.wheel.destination import deliver, warn_of_replacing
 from provisioner.wheel.failure import BuildFailed
 from provisioner.wheel.finishing import finish
 from provisioner.wheel.job import Built, Failed, Job
 from provisioner.wheel.leftovers import reach_of
+from provisioner.wheel.prebuilt import take_prebuilt
 from provisioner.wheel.sdists import source_folder
 from provisioner.wheel.sources import Source
 from provisioner.wheel.supervisor import Supervisor
@@ -30,7 +31,7 @@ def build_all(job: Job, sources: Sequence[Source]) -> Iterator[Built | Failed]:
                 job.reporter.note(f"Building {source.label} ({number} of {len(sources)})")
             with emptied(root / "project") as workspace:
                 try:
-                    yield _build(
+                    yield _make(
                         job._replace(config={**job.config, **source.config}), source, workspace, locks
                     )
                 except BuildFailed as failure:
@@ -40,19 +41,22 @@ def build_all(job: Job, sources: Sequence[Source]) -> Iterator[Built | Failed]:
                     yield Failed(source.label, error)
 
 
-def _build(job: Job, source: Source, workspace: Path, locks: list[int]) -> Built:
-    settings = job.settings
-    with explaining_os_errors(), explaining_lack_of_space(settings.cache_dir):
-        with contained(locks):
-            project = source_folder(source, workspace, settings, job.pip, job.reporter)
-        if project.is_relative_to(workspace) and settings.lock_path.exists():
-            shutil.copyfile(settings.lock_path, project / settings.lock_path.name)
-        with (
-            turn_at(
-                project if project.is_relative_to(workspace) else reach_of(project), job.reporter
-            ) as turn,
-            contained([*locks, *turn]),
-            Supervisor(job, project, workspace) as supervisor,
-        ):
-            built = finish(source.label, build_wheel(supervisor), supervisor)
+def _make(job: Job, source: Source, workspace: Path, locks: list[int]) -> Built:
+    with explaining_os_errors(), explaining_lack_of_space(job.settings.cache_dir):
+        built = take_prebuilt(job, source, workspace) or _compile(job, source, workspace, locks)
+        warn_of_replacing(built.path, job.destination, workspace / "compared", job.reporter)
     return built._replace(path=deliver(built.path, job.destination))
+
+
+def _compile(job: Job, source: Source, workspace: Path, locks: list[int]) -> Built:
+    settings = job.settings
+    with contained(locks):
+        project = source_folder(source, workspace, settings, job.pip, job.reporter)
+    if project.is_relative_to(workspace) and settings.lock_path.exists():
+        shutil.copyfile(settings.lock_path, project / settings.lock_path.name)
+    with (
+        turn_at(project if project.is_relative_to(workspace) else reach_of(project), job.reporter) as turn,
+        contained([*locks, *turn]),
+        Supervisor(job, project, workspace) as supervisor,
+    ):
+        return finish(source.label, build_wheel(supervisor), supervisor)

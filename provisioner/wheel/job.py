@@ -9,7 +9,7 @@ from typing import NamedTuple
 from provisioner.errors import ProvisionError
 from provisioner.report import Reporter
 from provisioner.settings.model import Settings
-from provisioner.wheel.interpreter import Interpreter
+from provisioner.toolchain.interpreter import Interpreter
 from provisioner.wheel.pips import Pip
 
 
@@ -34,6 +34,8 @@ class Built(NamedTuple):
     requires: str | None
     real_torch: bool
     architectures: list[str]
+    # Where it was taken from, if it was not compiled.
+    prebuilt: str | None = None
 
 
 class Failed(NamedTuple):

@@ -6,6 +6,7 @@ import hashlib
 import re
 import shutil
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -107,14 +108,19 @@ def _newest_sdist(requirement: Requirement, catalog: Catalog) -> Link:
     raise Unavailable(f"No index has an sdist of {requirement}.{others}", WHAT_IT_TAKES)
 
 
+def wrong_digest_of(file: Path, allowed: Mapping[str, Sequence[str]]) -> tuple[str, str] | None:
+    """An algorithm and the file's digest, if digests are asked for and it has none of them."""
+    found = {name: hashlib.new(name, file.read_bytes()).hexdigest() for name in allowed}
+    is_right = any(found[name] in map(str.lower, digests) for name, digests in allowed.items())
+    return found.popitem() if found and not is_right else None
+
+
 def _check_digest(source: Source, sdist: Path) -> None:
     """Against a requirement file's --hash, and against the URL's own."""
     in_url = {name: given for name, given in _fragment(source.url or "").items() if name in _ALGORITHMS}
-    for allowed in filter(None, (source.hashes, in_url)):
-        data = sdist.read_bytes()
-        found = {name: hashlib.new(name, data).hexdigest() for name in allowed}
-        if not any(found[name] in map(str.lower, digests) for name, digests in allowed.items()):
-            name, digest = found.popitem()
+    for allowed in (source.hashes, in_url):
+        if wrong := wrong_digest_of(sdist, allowed):
+            name, digest = wrong
             raise IntegrityError(
                 f"The sdist of {source.label} has the {name} {digest}, and {' or '.join(allowed[name])} is asked for.",
                 "If you trust this file, correct the hash.",

@@ -12,8 +12,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from provisioner.errors import UsageError
 from provisioner.settings.unpacked import torch_among
+from provisioner.toolchain.interpreter import Interpreter
 from provisioner.urls import shown
-from provisioner.wheel.interpreter import Interpreter
 from provisioner.wheel.pips import Pip
 
 WHAT_IT_TAKES = (

@@ -17,7 +17,7 @@ from provisioner.extension.inside import classes
 from provisioner.extension.inside.build import current, ending_setup_on_error
 from provisioner.extension.inside.command import BuildExtension, limited_api_version
 from provisioner.extension.spec import BuildReport
-from provisioner.model.versions import dotted, release_numbers
+from provisioner.model.versions import dotted, likely_cxx11_abi, release_numbers
 from provisioner.toolchain import compilers, gencode
 from provisioner.toolchain.arguments import Arguments
 
@@ -211,8 +211,7 @@ def _default_build_root() -> str:
 def _cxx11_abi() -> bool:
     if not current().is_only_describing:
         return current().spec.flags.cxx11_abi
-    chosen = current().chosen()
-    return (release_numbers(chosen.version)[:2], chosen.flavour.version) >= ((2, 6), (12, 6))
+    return likely_cxx11_abi(current().chosen().version, current().chosen().flavour)
 
 
 def _cmake_prefix_path() -> str:

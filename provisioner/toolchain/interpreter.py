@@ -1,4 +1,4 @@
-"""The Python that `provision wheel` builds for."""
+"""The Python that a wheel is for."""
 
 from __future__ import annotations
 
@@ -9,18 +9,22 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.tags import Tag, compatible_tags, cpython_tags
+
 from provisioner.errors import ProvisionError, UsageError
+from provisioner.model.versions import release_numbers
 from provisioner.toolchain.compilers import output_of
 
-_QUESTION = """import json, platform, sys
+_QUESTION = """import json, platform, sys, sysconfig
 assert sys.version_info >= (3, 10)
-print(json.dumps([sys.path[1:], platform.python_version()]))"""
+print(json.dumps([sys.path[1:], platform.python_version(), sysconfig.get_config_var("SOABI")]))"""
 
 
 class Interpreter(NamedTuple):
     program: str
     sites: list[str]
     version: str
+    abi: str  # Such as cpython-313t-x86_64-linux-gnu.
 
     @classmethod
     def named(cls, python: str) -> Interpreter:
@@ -39,6 +43,13 @@ class Interpreter(NamedTuple):
     def markers(self) -> dict[str, str]:
         """Those in which it can differ from ours."""
         return {"python_full_version": self.version, "python_version": ".".join(self.version.split(".")[:2])}
+
+    @property
+    def tags(self) -> list[Tag]:
+        """Those of the wheels that it can install, the best first."""
+        version, abi = release_numbers(self.version)[:2], "cp" + self.abi.split("-")[1]
+        own = cpython_tags(version, [abi]) if self.abi.startswith("cpython") else ()
+        return [*own, *compatible_tags(version, "cp{}{}".format(*version))]
 
     def make_environment(self, root: Path) -> Path:
         """An empty one. Gives its site-packages."""

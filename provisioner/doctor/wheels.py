@@ -1,0 +1,140 @@
+"""Whether a wheel, or the extensions of an environment, fit a torch."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from provisioner import libraries
+from provisioner.doctor.findings import Finding
+from provisioner.elf.reader import dynamic_strings
+from provisioner.errors import ProvisionError, UsageError
+from provisioner.fit.facts import WheelFacts
+from provisioner.fit.judge import judge
+from provisioner.fit.target import find_target
+from provisioner.lock.lookup import from_lock
+from provisioner.model.flavour import Flavour
+from provisioner.report import Reporter
+from provisioner.resolve import releases
+from provisioner.resolve.host import host_platform
+from provisioner.resolve.query import Query
+from provisioner.resolve.remembered import from_cache
+from provisioner.settings import values
+from provisioner.settings.environments import active_python
+from provisioner.settings.model import Settings
+from provisioner.settings.unpacked import torch_among
+from provisioner.store.cache import Cache
+from provisioner.toolchain.architectures import devices, host_gpus
+from provisioner.toolchain.interpreter import Interpreter
+from provisioner.urls import shown
+
+_USES_TORCH = re.compile(rb"\0(_ZNK?(2at|3c10|5torch)\d|aoti_torch_)")
+
+
+def examine_wheel(files: list[Path], settings: Settings) -> tuple[dict[str, object], list[Finding]]:
+    """One that is not known to fit is a fault, as `--prebuilt` would not take it."""
+    if len(files) > 1:
+        raise UsageError("A wheel is judged alone.", "Name one wheel, and no other file.")
+    (path,) = files
+    python = Interpreter.named(active_python() or sys.executable)
+    version, flavour = _torch_meant(settings, python)
+    supported = releases.architectures(version, flavour, host_platform()) if flavour.is_cuda else []
+    gpus = devices(settings.arch) or [10 * major + minor for major, minor in supported]
+    target, shelf = find_target(version, flavour, gpus, python, Cache(settings.cache_dir))
+    with tempfile.TemporaryDirectory(prefix="provision-") as scratch:
+        wheel = WheelFacts.named(path.name).with_contents(path, Path(scratch))
+        verdict = judge(wheel, target, shelf.link(wheel.binaries or {}))
+    said = {"unknown": "is not known to fit"}.get(verdict.fit, verdict.fit)
+    fix = None if verdict.fit == "fits" else "Take another wheel, or build one with `provision wheel`."
+    kind = {"fits": "wheel-fits", "does not fit": "unfit-wheel", "unknown": "unknown-wheel"}[verdict.fit]
+    findings = [Finding("unchecked", text) for text in verdict.unchecked]
+    findings.append(Finding(kind, f"{path.name} {said} torch {target}: {verdict.reason}.", fix))
+    return {"torch": str(target), "fit": verdict.fit, "reason": verdict.reason}, findings
+
+
+def misfits(settings: Settings) -> Iterator[Finding]:
+    """As notes. An environment that cannot be read has none."""
+    try:
+        python = Interpreter.named(active_python() or sys.executable)
+        torch = torch_among(python.sites)
+    except ProvisionError:
+        return
+    if not torch or not torch.identity.flavour:
+        return
+    target, shelf = find_target(
+        torch.identity.version, torch.identity.flavour, host_gpus(), python, Cache(settings.cache_dir)
+    )
+    for distribution in importlib.metadata.distributions(path=python.sites):
+        with suppress(ProvisionError, OSError, InvalidVersion, UnicodeError):
+            if wheel := _installed_extension(distribution):
+                verdict = judge(wheel, target, shelf.link(wheel.binaries or {}))
+                if verdict.fit == "does not fit":
+                    name = f"{distribution.name} {wheel.version}"
+                    command = _rebuilding(distribution, wheel.version, python.program)
+                    yield Finding(
+                        "unfit-extension",
+                        f"{name} does not fit torch {target}: {verdict.reason}. Build it again: {command}",
+                    )
+
+
+def _torch_meant(settings: Settings, python: Interpreter) -> tuple[str, Flavour]:
+    """The installed one, unless the settings name another. Like all of `doctor`, it uses no network."""
+    torch, query = settings.unpacked or torch_among(python.sites), Query(settings)
+    if torch and torch.identity.flavour and query.fits_version(torch.identity.version):
+        return torch.identity.version, settings.flavour or torch.identity.flavour
+    if (version := values.exact_version(settings.torch)) and settings.flavour:
+        return version, settings.flavour
+    if choice := from_lock(query, Reporter()) or (
+        settings.torch and from_cache(query, Cache(settings.cache_dir))
+    ):
+        return choice.plan.version, choice.plan.flavour
+    raise UsageError(
+        "There is no torch to judge the wheel by.",
+        "Activate the environment that has it, or name it with its flavour, as in --torch 2.9.1+cu128.",
+    )
+
+
+def _installed_extension(distribution: importlib.metadata.Distribution) -> WheelFacts | None:
+    # Not by `files`, which takes seconds for the largest packages.
+    names = re.findall(r"(?m)^([^,\n]+\.so(?:\.\d+)*),", distribution.read_text("RECORD") or "")
+    if (
+        not names
+        or distribution.name == "torch"
+        or libraries.component_of_project(distribution.name) in libraries.COMPONENTS
+    ):
+        return None
+    files = {name: path for name in names if _is_elf(path := Path(str(distribution.locate_file(name))))}
+    if not any(_USES_TORCH.search(dynamic_strings(path)) for path in files.values()):
+        return None
+    metadata = (distribution.read_text("METADATA") or "").encode()
+    return WheelFacts(Version(distribution.version)).with_metadata(metadata).with_files(files.items())
+
+
+def _is_elf(path: Path) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(4) == b"\x7fELF"
+    return False
+
+
+def _rebuilding(distribution: importlib.metadata.Distribution, version: Version, python: str) -> str:
+    """From where it was installed, if that was a folder or a repository and not an index."""
+    source = f"{distribution.name}=={version.public}"
+    with suppress(ValueError, KeyError, TypeError):
+        origin = json.loads(distribution.read_text("direct_url.json") or "")
+        if "vcs_info" in origin:
+            address = origin["url"] if origin["url"].startswith("file:") else shown(origin["url"])
+            source = f"{origin['vcs_info']['vcs']}+{address}@{origin['vcs_info']['commit_id']}"
+        elif "dir_info" in origin:
+            source = origin["url"]
+        source += f"#subdirectory={origin['subdirectory']}" if "archive_info" not in origin else ""
+    build = shlex.join(["provision", "wheel", "--python", python, "--", source])
+    return f'{shlex.quote(python)} -m pip install --force-reinstall --no-deps "$({build})"'

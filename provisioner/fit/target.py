@@ -1,0 +1,65 @@
+"""The build that a wheel has to fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.tags import Tag
+
+from provisioner.elf.reader import dynamic_strings, uses_cxx11_abi
+from provisioner.fit.linkage import Libraries
+from provisioner.model.flavour import Flavour
+from provisioner.model.versions import likely_cxx11_abi
+from provisioner.resolve.host import host_platform
+from provisioner.settings.unpacked import torch_among
+from provisioner.store.cache import Cache
+from provisioner.toolchain.interpreter import Interpreter
+
+
+class Target(NamedTuple):
+    version: str
+    flavour: Flavour
+    cxx11_abi: bool
+    gpus: list[int]
+    machine: str
+    tags: list[Tag]  # The best comes first.
+    markers: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return f"{self.version}+{self.flavour}"
+
+
+def find_target(
+    version: str, flavour: Flavour, gpus: list[int], python: Interpreter, cache: Cache
+) -> tuple[Target, Libraries]:
+    """With the real libraries, if that Python has this torch or the cache has its full prefix."""
+    platform, torch = host_platform(), torch_among(python.sites)
+    folders: list[Path] = []
+    if torch and (torch.identity.version, torch.identity.flavour) == (version, flavour):
+        patterns = ("torch/lib", "torch.libs", "nvidia/*/lib", "cusparselt/lib")
+        folders = [folder for pattern in patterns for folder in torch.path.parent.glob(pattern)]
+    if not any((folder / "libtorch_cpu.so").exists() for folder in folders):
+        plans = (
+            plan
+            for plan in cache.plans()
+            if (plan.version, plan.flavour, plan.platform) == (version, flavour, platform)
+        )
+        folders = [tree / "lib" for plan in plans if cache.whole(tree := cache.tree(plan, "full"), plan)][:1]
+    abi = (
+        uses_cxx11_abi(dynamic_strings(c10))
+        if folders and (c10 := folders[0] / "libc10.so").exists()
+        else None
+    )
+    abi = likely_cxx11_abi(version, flavour) if abi is None else abi
+    target = Target(
+        version,
+        flavour,
+        abi,
+        gpus * flavour.is_cuda,
+        platform.processor.elf_name,
+        python.tags,
+        python.markers,
+    )
+    return target, Libraries(folders, python.program)

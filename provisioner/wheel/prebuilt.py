@@ -1,0 +1,184 @@
+"""Take a wheel that somebody has built, from the sources that the user names, where one is known to fit."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from provisioner import flow
+from provisioner.archive.zip import check_every_member
+from provisioner.elf.fatbin import names_of, working
+from provisioner.emit.environment import as_variables
+from provisioner.errors import IntegrityError, NetworkError
+from provisioner.extension.choice import choose
+from provisioner.extension.spec import BuildSpec, Chosen
+from provisioner.extension.wheels import pin_for
+from provisioner.fit.facts import WheelFacts
+from provisioner.fit.judge import Verdict, judge, torch_specifier
+from provisioner.fit.target import Target, find_target
+from provisioner.report import Reporter
+from provisioner.sources.catalog import Catalog
+from provisioner.sources.connect import connect
+from provisioner.sources.offers import Offer, wheel_offers
+from provisioner.store.cache import Cache
+from provisioner.system.variables import changed_to
+from provisioner.toolchain.architectures import devices
+from provisioner.urls import is_local, shown
+from provisioner.wheel.job import Built, Job
+from provisioner.wheel.real_torch import distribution_version
+from provisioner.wheel.sdists import wrong_digest_of
+from provisioner.wheel.sources import Source
+
+_NEAREST = 3
+
+
+def take_prebuilt(job: Job, source: Source, workspace: Path) -> Built | None:
+    """None where it has to be compiled. No wheel can be known to match a folder, a URL or a backend's settings."""
+    settings, requirement = job.settings, source.requirement
+    if not settings.prebuilt or not requirement or job.config or settings.runtime != "torch":
+        return None
+    chosen = _choose(job, workspace / "choice")
+    gpus = devices(chosen.arch) or chosen.supported
+    target, libraries = find_target(
+        chosen.version, chosen.flavour, gpus, job.interpreter, Cache(settings.cache_dir)
+    )
+    exact = distribution_version(chosen, job.interpreter.sites) if job.exact_torch else None
+    # Each with how much of it had to be read, which is how near it came.
+    passed_over: list[tuple[int, str]] = []
+
+    def is_out(offer: Offer, wheel: WheelFacts, verdict: Verdict | None = None) -> bool:
+        verdict = verdict or judge(wheel, target)
+        is_judged = verdict.fit == "does not fit" or (verdict.fit == "unknown" and wheel.binaries is not None)
+        if reason := verdict.reason if is_judged else _lacking_mark(wheel, target, chosen, exact):
+            nearness = (
+                wheel.binaries is not None,
+                wheel.requires is not None,
+                not offer.tags.isdisjoint(target.tags),
+            )
+            passed_over.append((sum(nearness), f"  {offer.link.filename}: {reason}"))
+        return bool(reason)
+
+    with connect(settings, job.reporter) as (catalog, archives):
+        for offer in _newest_first(_offers(job, requirement, catalog), requirement, target):
+            wheel = WheelFacts(offer.version, offer.tags)
+            if is_out(offer, wheel):
+                continue
+            if (metadata := catalog.reader.metadata(offer)) and is_out(offer, wheel.with_metadata(metadata)):
+                continue
+            file = archives.open_at(offer.artifact, offer.link.url)
+            file.complete(offer.link.sha256, check_every_member)
+            # The copy is what is judged and handed on, whatever becomes of the source meanwhile.
+            copy = Path(shutil.copyfile(file.path, workspace / offer.link.filename))
+            archives.discard(file)
+            try:
+                wheel = wheel.with_contents(copy, workspace / "judged")
+                verdict = judge(wheel, target, libraries.link(wheel.binaries or {}))
+            except IntegrityError as error:
+                raise IntegrityError(f"{shown(offer.link.url)}: {error.cause}", error.next_step) from None
+            if wrong_digest_of(copy, source.hashes):
+                verdict = Verdict("does not fit", "its digest is not among those of the requirements file")
+            if not is_out(offer, wheel, verdict):
+                return _taken(source, offer, copy, wheel, verdict, target, job.reporter)
+            shutil.rmtree(workspace / "judged", ignore_errors=True)
+            copy.unlink()
+    nearest = [line for _, line in sorted(passed_over, key=lambda each: -each[0])[:_NEAREST]]
+    heading = f"No prebuilt wheel of {source.label} fits torch {target}, so it is compiled."
+    job.reporter.note(
+        "\n".join([f"{heading} The nearest:", *nearest] if nearest else [f"{heading} None is on offer."])
+    )
+    return None
+
+
+def _choose(job: Job, folder: Path) -> Chosen:
+    """As for the project's sdist, which has our settings and lock and nothing of the current folder."""
+    folder.mkdir()
+    (folder / ".git").mkdir()  # No settings are looked for above it.
+    if job.settings.lock_path.exists():
+        shutil.copyfile(job.settings.lock_path, folder / job.settings.lock_path.name)
+    with changed_to(os.environ | as_variables(job.settings, from_file=True), str(folder)):
+        return choose(BuildSpec(sites=job.interpreter.sites), False, flow.choose, Reporter())
+
+
+def _offers(job: Job, requirement: Requirement, catalog: Catalog) -> Iterator[Offer]:
+    project = canonicalize_name(requirement.name)
+    for url in job.settings.prebuilt:
+        if job.settings.offline and not is_local(url):
+            job.reporter.note(f"--offline allows no network, so {shown(url)} is not asked")
+            continue
+        try:
+            links = catalog.indexes.at(url, project)
+        except NetworkError as error:
+            job.reporter.warn(f"going on without {shown(url)}. {error.cause}")
+            continue
+        if links is None:
+            job.reporter.warn(f"--prebuilt names {shown(url)}, which does not exist or lacks {project}.")
+        yield from wheel_offers(links or (), project, "index", url)
+
+
+def _newest_first(offers: Iterator[Offer], requirement: Requirement, target: Target) -> list[Offer]:
+    """Of one version, the earlier source comes first, and then the wheel that pip would prefer."""
+    is_exact = any(
+        each.operator in ("==", "===") and "*" not in each.version for each in requirement.specifier
+    )
+    found = [offer for offer in offers if is_exact or not offer.link.yanked]
+    allowed = set(requirement.specifier.filter({offer.version for offer in found}))
+    sources, ranks = (
+        list(dict.fromkeys(each.source for each in found)),
+        {tag: at for at, tag in enumerate(target.tags)},
+    )
+
+    def rank(offer: Offer) -> tuple[object, ...]:
+        is_this_flavour = WheelFacts(offer.version).label.cuda == target.flavour.version
+        best_tag = min(ranks.get(tag, len(ranks)) for tag in offer.tags)
+        return (
+            Version(offer.version.public),
+            -sources.index(offer.source),
+            is_this_flavour,
+            -best_tag,
+            offer.build_number,
+        )
+
+    return sorted((offer for offer in found if offer.version in allowed), key=rank, reverse=True)
+
+
+def _lacking_mark(wheel: WheelFacts, target: Target, chosen: Chosen, exact: str | None) -> str | None:
+    """It is handed on unchanged, so it must already have what --exact-torch and --local-label would add."""
+    # A wheel for the stable ABI is labelled with its oldest torch. If this one is not, the judgement refuses it.
+    pin = pin_for(chosen, [wheel.label.torch], exact)
+    if pin.label and not re.search(rf"(^|\.){re.escape(pin.label)}$", wheel.version.local or ""):
+        return f"it lacks the label +{pin.label}"
+    if exact and wheel.requires is not None and f"==={exact}" not in map(str, torch_specifier(wheel, target)):
+        return f"it does not require {pin.requirement}"
+    return None
+
+
+def _taken(
+    source: Source,
+    offer: Offer,
+    copy: Path,
+    wheel: WheelFacts,
+    verdict: Verdict,
+    target: Target,
+    reporter: Reporter,
+) -> Built:
+    place = shown(offer.link.url)
+    said = f"Taking {place}, which fits torch {target}: {verdict.reason}."
+    reporter.note(" ".join((said, *verdict.unchecked, "The project's own build variables were not applied.")))
+    code = working(image for binary in (wheel.binaries or {}).values() for image in binary.code)
+    specifier = torch_specifier(wheel, target)
+    return Built(
+        source.label,
+        copy,
+        str(target),
+        f"torch{specifier}" if specifier else None,
+        False,
+        names_of(code),
+        place,
+    )

@@ -1,0 +1,222 @@
+"""`--prebuilt` and `doctor WHEEL`, with tiny real libraries."""
+
+import io
+import json
+import os
+import shlex
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.archives import NAME_SYMBOL, TAG, wheel
+from support.builds import have_gpus
+from support.commands import cli, error_of, json_of, prefix_of, provision, run
+from support.elves import fatbin, library, write
+from support.extensions import CPP, TORCHS, make_project, setup_py
+from support.wheels import environment_with_torch, sdist_of
+
+pytestmark = pytest.mark.usefixtures("offline_pip")
+PYTHON = "cp{0}{1}-cp{0}{1}".format(*sys.version_info)
+CUDA_NEEDS = ("libc10.so", "libtorch_cpu.so", "libcudart.so.13")
+
+
+def ops(
+    version="1", requires=("torch==2.13.*",), *, python=PYTHON, code=("sm_86",), needs=CUDA_NEEDS, calls=None
+):
+    calls = (NAME_SYMBOL[True],) if calls is None else calls
+    source = "".join(
+        f"void {name}(void); void call{at}(void) {{ {name}(); }}" for at, name in enumerate(calls)
+    )
+    binary = library(None, needs, source=source + (fatbin(*code) if code else ""))
+    return wheel("ops", version, {"ops/_C.so": binary}, requires=requires, tag=f"{python}-{TAG}")
+
+
+@pytest.fixture
+def site(offline_pip):
+    os.environ.update(PROVISION_ARCH="8.6", VIRTUAL_ENV=os.path.abspath("venv"))
+    site = environment_with_torch("venv", "2.13.0", "cu130")
+    c_api = "int aoti_torch_empty(void) { return 0; } int torch_answer(void) { return 42; }"
+    write(site / "torch/lib/libtorch_cpu.so", library("libtorch_cpu.so", ("libc10.so",), source=c_api))
+    return site
+
+
+def verdict(file, *options):
+    result = cli("doctor", file.save(Path("wheels")), "--json", *options, status=None)
+    judged = json.loads(result.stdout)["wheel"]
+    assert result.returncode == (judged["fit"] != "fits")
+    return f"{judged['fit']}: {judged['reason']}"
+
+
+STABLE = {"python": "cp310-abi3", "calls": ("aoti_torch_empty",)}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "fits: it was built for torch 2.13"),
+        ({"requires": ["torch>=2.13,<2.14", "torch==1; extra == 'old'"]}, "fits"),
+        *(
+            ({"version": f"1+{label}", "requires": ["torch"]}, "fits")
+            for label in ("cu13torch2.13cxx11abiTRUE", "pt213cu130", "cu.13.2.torch.2.13")
+        ),
+        ({"version": "1+pt212cu130", "requires": []}, "does not fit: it is labelled for torch 2.12"),
+        ({"version": "1+cu12torch2.13"}, "does not fit: it is labelled for CUDA 12"),
+        ({"version": "1+pt213cpu"}, "does not fit: it is labelled for cpu"),
+        ({"version": "1+cu13torch2.13cxx11abiFALSE"}, "does not fit: it has _GLIBCXX_USE_CXX11_ABI=0"),
+        ({"python": "cp38-cp38"}, "does not fit: it is for cp38"),
+        ({"requires": ["torch==2.13.1"]}, "does not fit: it requires torch==2.13.1"),
+        ({"requires": ["torch===2.13.0+cu132"]}, "does not fit: it requires"),
+        ({"calls": (NAME_SYMBOL[False],)}, "does not fit: ops/_C.so has _GLIBCXX_USE_CXX11_ABI=0"),
+        ({"calls": ("_ZN3c105novelEv",)}, "does not fit: ops/_C.so needs _ZN3c105novelEv"),
+        ({"calls": ("cudaNovel",)}, "does not fit: ops/_C.so needs cudaNovel"),
+        ({"needs": ("libcudart.so.12",)}, "does not fit: ops/_C.so needs libcudart.so.12"),
+        ({"needs": ("libcufft.so.12",)}, "does not fit: ops/_C.so needs libcufft.so.12"),
+        ({"code": ("sm_90", "empty_86")}, "does not fit: it has GPU code for sm_90, and none for 8.6"),
+        ({"code": ("compute_80",)}, "fits"),
+        ({"code": ()}, "unknown: it has no GPU code"),
+        ({"code": (), "version": "1+torch2.13cu130"}, "fits"),
+        ({"requires": ["torch>=2.13"]}, "unknown: it neither names"),
+        ({"requires": ["torch>=2.12,<2.14"]}, "unknown: it neither names"),
+        ({"needs": ("libc10.so", "libstranger.so.1")}, "unknown: ops/_C.so needs libstranger.so.1"),
+        (
+            {**STABLE, "requires": ["torch>=2.10"], "version": "1+torch2.10cu130"},
+            "fits: it keeps to torch's stable ABI",
+        ),
+        ({**STABLE, "requires": ["torch"]}, "unknown: it keeps to the stable ABI, but"),
+        ({**STABLE, "requires": ["torch>=2.14"]}, "does not fit"),
+        ({**STABLE, "requires": ["torch>=2.10"], "calls": ("aoti_torch_novel",)}, "does not fit"),
+        (
+            {"python": "cp310-abi3", "requires": ["torch>=2.10"], "version": "1+torch2.10cu130"},
+            "does not fit",
+        ),
+    ],
+)
+def test_the_judgement(options, expected, site):
+    assert verdict(ops(**options)).startswith(expected)
+
+
+def test_a_newer_libstdcxx_or_glibc_than_the_hosts_does_not_fit(site):
+    for name, version in (("libstdc++.so.6", "GLIBCXX_3.4.99"), ("libm.so.6", "GLIBC_2.99")):
+        write("versions", f"{version} {{ global: novel; }};".encode())
+        shared = ("cc", "-shared", "-fPIC", "-xc", "-", "-o")
+        run(
+            *shared, "future.so", f"-Wl,--version-script=versions,-soname,{name}", input="void novel(void) {}"
+        )
+        run(*shared, "user.so", "-xnone", "future.so", input="void novel(void); void f(void) { novel(); }")
+        file = wheel("ops", "1+torch2.13cu130", {"_C.so": Path("user.so").read_bytes()})
+        assert verdict(file).startswith(f"does not fit: _C.so needs {version}")
+
+
+def test_symbols_are_checked_in_a_cached_prefix_and_never_downloaded_for(upstream):
+    file, options = ops(calls=("_ZN3c105novelEv",)), ("--torch", "2.13.0+cu130", "--arch", "8.6")
+    assert "symbols were not checked" in cli("doctor", file.save(Path("wheels")), *options).stdout
+    assert upstream.log == []
+    prefix_of()
+    assert "needs _ZN3c105novelEv" in verdict(file, *options)
+    assert "none for 9.0" in verdict(ops(), "--arch", "8.6,9.0") and "none for" in verdict(ops())
+
+
+def test_what_is_no_wheel_or_has_no_torch_to_fit_is_refused():
+    assert "damaged" in error_of("doctor", write(ops().name, ops().data[:-30]))
+    assert "not named as a wheel" in error_of("doctor", write("ops (1).whl", ops().data), status=2)
+    del os.environ["LIBTORCH_VERSION"]
+    assert "no torch to judge" in error_of("doctor", ops().save(Path()), status=2)
+
+
+def taken(*arguments, **options):
+    result = provision("wheel", *arguments, "--python", "venv", "--json", **options)
+    (built,) = json.loads(result.stdout)["wheels"]
+    return built, result.stderr
+
+
+def page_of(server, files):
+    server.files.update({f"/wheels/{file.name}": file.data for file in files})
+    links = (f'<a href="{file.name.replace("+", "%2B")}#sha256={file.sha256}">w</a>' for file in files)
+    server.files["/wheels/"] = "".join(links).encode()
+    return f"{server.url}/wheels/"
+
+
+def test_the_newest_that_fits_is_handed_on_and_names_alone_reject_the_rest(site, serve, upstream):
+    server, fitting = serve(), ops("2+torch2.13cu130")
+    others = [ops(f"3+torch2.{minor}cu130") for minor in (9, 12, 14)] + [
+        ops("3", python="cp38-cp38"),
+        ops("1"),
+    ]
+    source = page_of(server, [*others, fitting, ops("4rc1"), ops("2.5", code=("sm_90",))])
+    built, said = taken("ops", "--prebuilt", source)
+    assert Path(built["path"]).read_bytes() == fitting.data and built["architectures"] == ["sm_86"]
+    assert built["prebuilt"].startswith(source) and "build variables were not applied" in said
+    assert {each.path.split("-")[1] for each in server.requests_for(".whl")} == {"2.5", "2+torch2.13cu130"}
+    assert not upstream.requests_for("/simple/ops") and not upstream.requests_for("/files/nvidia_nvvm")
+    assert "ops-1-" in taken("ops<2", env={"PROVISION_PREBUILT": source})[0]["path"]
+
+
+def test_an_index_with_a_login_serves_and_a_wrong_digest_is_an_error(site, serve):
+    server = serve()
+    file = server.publish(ops())
+    server.fault = lambda exchange: "authorization" in exchange.asked or exchange.answer(401)
+    source = server.index.replace("//", "//me:secret@")
+    built, said = taken("ops", "--prebuilt", source)
+    assert built["prebuilt"] and "secret" not in said + json.dumps(built)
+    server.files[f"/files/{file.name}"] = ops(code=("sm_86", "sm_90")).data
+    assert "sha256" in provision("wheel", "ops", "--python", "venv", "--prebuilt", source, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (("--arch", "9.0"), "none for 9.0"),
+        (("--local-label",), "lacks the label +torch2.13cu130"),
+        (("--exact-torch",), "lacks the label +torch2.13.0cu130"),
+        (("-C", "a=1"), None),
+    ],
+)
+def test_where_none_fits_it_says_why_and_compiles(options, reason, site, upstream):
+    upstream.publish(sdist_of("ops"))
+    built, said = taken("ops", "--prebuilt", ops().save(Path("wheels")).parent, *options)
+    assert built["prebuilt"] is None and (reason in said if reason else "prebuilt" not in said)
+
+
+def test_hashes_and_offline_hold(site, upstream, serve):
+    sdist, file, server = upstream.publish(sdist_of("ops")), ops(), serve()
+    folder = file.save(Path("wheels")).parent
+    for digests, is_taken in (([sdist.sha256], False), ([sdist.sha256, file.sha256], True)):
+        Path("wanted.txt").write_text("ops==1" + "".join(f" --hash=sha256:{each}" for each in digests))
+        assert bool(taken("-r", "wanted.txt", "--prebuilt", folder)[0]["prebuilt"]) == is_taken
+    built, _ = taken("ops", "--offline", "--prebuilt", page_of(server, [ops("2")]), "--prebuilt", folder)
+    assert "ops-1-" in built["path"] and server.log == []
+
+
+def test_a_team_compiles_once_and_is_warned_of_a_wheel_that_is_replaced(upstream):
+    for version in ("2.11.0", "2.12.0"):
+        upstream.publish_build(version, "cpu")
+    make_project(setup_py(TORCHS, CPP), requires='"setuptools"')
+    os.environ["LIBTORCH_CUDA_VERSION"] = "cpu"
+    first = provision("wheel", ".", "--torch", "2.11.0", "--prebuilt", "dist").stdout.strip()
+    again = provision(
+        "wheel", "package==1.0", "--torch", "2.11.0", "--prebuilt", "dist", "-o", "mine"
+    ).stdout.strip()
+    assert Path(again).read_bytes() == Path(first).read_bytes()
+    assert "replaced" not in provision("wheel", ".", "--torch", "2.11.0").stderr
+    said = provision("wheel", ".", "--torch", "2.12.0").stderr
+    assert "was for torch==2.11.*, no GPU, and is replaced by one for torch==2.12.*" in said
+
+
+def test_doctor_notes_the_installed_extensions_that_no_longer_fit(site):
+    def notes(file):
+        for old in site.glob("ops-*.dist-info"):
+            run("rm", "-r", old)
+        zipfile.ZipFile(io.BytesIO(file.data)).extractall(site)
+        return [note["message"] for note in json_of("doctor")["notes"] if note["kind"] == "unfit-extension"]
+
+    assert notes(ops()) == notes(ops(requires=["torch"], code=())) == []
+    (note,) = notes(ops("1.5+mine", ["torch"], calls=("_ZN3c103oldEv",)))
+    assert "ops 1.5+mine does not fit torch 2.13.0+cu130: ops/_C.so needs _ZN3c103oldEv" in note
+    assert (
+        shlex.join(["provision", "wheel", "--python", os.path.abspath("venv/bin/python"), "--", "ops==1.5"])
+        in note
+    )
+    have_gpus("580.65.06", "9.0")
+    assert "none for 9.0" in notes(ops())[0]
