@@ -48,7 +48,8 @@ def test_the_judgement_agrees_with_the_loader(requirement, python_with):
     for torch in TORCHES:
         python = python_with(torch)
         environment = {"VIRTUAL_ENV": str(python.parent.parent)}
-        judged = json.loads(provision("doctor", wheel, "--json", env=environment, status=None).stdout)
+        report = provision("doctor", wheel, "--json", env=environment, status=None)
+        judged = json.loads(report.stdout)["wheel"]
         loaded = run(python, "-c", LOAD, *libraries, status=None)
         names_it = re.search(rf"(?m)^Requires-Dist: torch ?\(?=={re.escape(torch)}\)?$", metadata)
         print(f"\n{requirement} | {torch} | {judged['fit']}: {judged['reason'][:120]}", end=" | ")

@@ -149,6 +149,7 @@ ONLY_OURS = (
     r"-D_GLIBCXX_USE_CXX11_ABI=\d",  # Torch's helper stopped saying it when it became the default.
     r"-DPROVISION_WITH_CUDA",
     r"-O3|-fwrapv|-DNDEBUG",  # In place of the flags that this Python was built with, and for nvcc too.
+    r"-MD",  # For rebuilds, which track system headers too.
     r"-x|cu",  # Without it nvcc refuses a .cuh file.
     r"-Wl,.*(rpath|as-needed|new-dtags|-state).*",
 )
