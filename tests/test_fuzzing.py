@@ -2,13 +2,12 @@
 
 import struct
 import sys
-from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
 
 from support.commands import cli, run
-from support.elves import fatbin, write
+from support.elves import compile_c, fatbin, write
 
 FUZZER = """import random, resource, sys, time
 from pathlib import Path
@@ -45,9 +44,7 @@ print(refused, slowest)
 def sample():
     source = f'#include <stdio.h>\n{fatbin("sm_86", "compute_90a")}\nint say(void) {{ return puts("libx"); }}'
     write("versions", b"V1 { global: say; };")
-    options = ("-shared", "-fPIC", "-Wl,--version-script=versions,-rpath,/a:/b")
-    run("cc", *options, "-xc", "-", "-o", "sample.so", input=source)
-    return Path("sample.so").absolute()
+    return compile_c("sample.so", source, "-shared", "-Wl,--version-script=versions,-rpath,/a:/b")
 
 
 def test_seeded_damage_never_crashes_or_stalls_a_reader(sample):

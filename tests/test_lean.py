@@ -15,7 +15,7 @@ from provisioner.settings.model import load_settings
 from support.archives import nvidia_wheel, pins, torch_wheel, wheel
 from support.builds import assert_runs
 from support.commands import MACHINE, cli, error_of, json_of, prefix_of, run, run_bare
-from support.elves import library
+from support.elves import compile_c, library
 
 CUDA_SOURCE = """extern int c10_has_cuda; int cusparseSolve(void), ncclSum(void), libraryOfTheFuture(void);
 __attribute__((constructor)) static void on(void) { c10_has_cuda = 1; }
@@ -25,20 +25,8 @@ int reduce(void) { return ncclSum(); }
 
 
 def built(soname, source, *options):
-    run(
-        "cc",
-        "-shared",
-        "-fPIC",
-        "-xc",
-        "-",
-        "-xnone",
-        "-o",
-        soname,
-        f"-Wl,-soname,{soname},-rpath,$ORIGIN,--no-as-needed",
-        *options,
-        input=source,
-    )
-    return Path(soname).read_bytes()
+    linking = f"-Wl,-soname,{soname},-rpath,$ORIGIN,--no-as-needed"
+    return compile_c(soname, source, "-shared", linking, *options).read_bytes()
 
 
 @pytest.fixture(autouse=True)
@@ -86,17 +74,7 @@ def torch(environment, upstream):
 
 def call(function, *options):
     flags = cli("emit", "ldflags", *options).stdout.split()
-    run(
-        "cc",
-        "-xc",
-        "-",
-        "-xnone",
-        "-o",
-        "main",
-        "-Wl,-z,now",
-        *flags,
-        input=f"int {function}(); int main() {{ return {function}(); }}",
-    )
+    compile_c("main", f"int {function}(); int main() {{ return {function}(); }}", "-Wl,-z,now", *flags)
     return run("env", "-i", "LD_BIND_NOW=1", "./main", status=None)
 
 
@@ -165,15 +143,8 @@ def test_a_replacement_for_the_other_processor_runs_there_too():
     assert Symbols(Path("libx.so")).exports == [symbol]
     if not (shutil.which(f"qemu-{other}") and shutil.which(f"{other}-linux-gnu-gcc")):
         pytest.skip(f"there is no emulator and compiler for {other}")
-    run(
-        f"{other}-linux-gnu-gcc",
-        "-xc",
-        "-",
-        "-L.",
-        "-lx",
-        "-Wl,-rpath,$ORIGIN",
-        input="int solve(); int main() { return solve(); }",
-    )
+    source = "int solve(); int main() { return solve(); }"
+    compile_c("a.out", source, "-L.", "-lx", "-Wl,-rpath,$ORIGIN", compiler=f"{other}-linux-gnu-gcc")
     assert run(
         f"qemu-{other}", "-L", f"/usr/{other}-linux-gnu", "./a.out", status=-signal.SIGABRT
     ).stderr.startswith("gone\n")

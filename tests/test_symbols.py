@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from provisioner.resolve import host
+from support import elves
 from support.archives import torch_wheel
 from support.commands import cli, json_of, run, run_bare
 from support.elves import library
@@ -18,20 +19,7 @@ def faults(binary):
 
 
 def compile_c(output, source, *options):
-    run(
-        "cc",
-        "-fPIC",
-        "-xc",
-        "-",
-        "-xnone",
-        "-o",
-        output,
-        f"-Wl,-rpath,{Path.cwd()}",
-        "-L.",
-        *options,
-        input=source,
-    )
-    return Path(output).absolute()
+    return elves.compile_c(output, source, f"-Wl,-rpath,{Path.cwd()}", "-L.", *options)
 
 
 @pytest.mark.parametrize(("name", "family"), [("libstdc++.so.6", "GLIBCXX_3.4"), ("libown.so.1", "OWN_1")])

@@ -6,8 +6,8 @@ import os
 import shutil
 from pathlib import Path
 
+from provisioner.store.cache import flush
 from provisioner.store.manifest import MANIFEST, Contents, Manifest, measure, write_manifest
-from provisioner.store.writer import flush
 
 
 class Amendment:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
@@ -123,17 +124,33 @@ def entries(folder: Path, name: re.Pattern[str]) -> list[Path]:
     return [entry for entry in found if name.fullmatch(entry.name) and not entry.is_symlink()]
 
 
-def replace_text(path: Path, text: str) -> None:
-    """Write a file so that readers see the old text or the new, never a part."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write in its place, so that readers see the old one or the new, never a part."""
     scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        with writing_to(path), open(scratch, "w", encoding="utf-8", errors="surrogateescape") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+        with writing_to(path):
+            yield scratch
+            flush(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, "utf-8", "surrogateescape")
+
+
+def flush(path: Path | str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

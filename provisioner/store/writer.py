@@ -16,7 +16,7 @@ from provisioner.errors import IntegrityError, ProvisionError, Unavailable
 from provisioner.model.plan import Plan, short_hash
 from provisioner.report import Reporter, human_size
 from provisioner.store import flock
-from provisioner.store.cache import Cache, entries
+from provisioner.store.cache import Cache, entries, flush
 from provisioner.store.facts import FACTS
 from provisioner.store.manifest import MANIFEST, problem_with, read_manifest
 
@@ -146,14 +146,3 @@ def _flush_tree(tree: Path) -> None:
     # Many at once, so that the file system can commit them together.
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(flush_share, range(min(32, len(paths)))))
-
-
-def flush(path: Path | str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
-            raise
-    finally:
-        os.close(descriptor)

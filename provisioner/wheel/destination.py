@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from provisioner.elf.fatbin import names_of, working
 from provisioner.errors import ProvisionError
 from provisioner.fit.facts import WheelFacts
 from provisioner.report import Reporter
-from provisioner.store.writer import flush
+from provisioner.store.cache import replacing
 
 
 def require_writable(folder: Path) -> None:
@@ -46,14 +45,9 @@ def _built_for(path: Path, scratch: Path) -> str:
 
 
 def deliver(wheel: Path, folder: Path) -> Path:
-    scratch = folder / f".{os.urandom(8).hex()}.tmp"
-    with _explained(folder):
-        try:
-            shutil.copyfile(wheel, scratch)
-            flush(scratch)
-            return scratch.replace(folder / wheel.name)
-        finally:
-            scratch.unlink(missing_ok=True)
+    with _explained(folder), replacing(folder / wheel.name) as scratch:
+        shutil.copyfile(wheel, scratch)
+    return folder / wheel.name
 
 
 @contextmanager

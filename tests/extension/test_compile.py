@@ -12,7 +12,7 @@ import pytest
 from provisioner.system import output as progress
 from support.builds import have_gpus, script
 from support.commands import needs, provision, run
-from support.elves import write
+from support.elves import compile_c, write
 from support.extensions import (
     CPP,
     CUDA,
@@ -183,7 +183,7 @@ def test_the_incremental_build_tracks_every_header_library_and_variable():
     install_torch("site", "2.13.0", "cu130")
 
     def library(number):
-        run("cc", "-fPIC", "-c", "-xc", "-", "-o", "own.o", input=f"int own(void) {{ return {number}; }}")
+        compile_c("own.o", f"int own(void) {{ return {number}; }}", "-c")
         run("ar", "rcs", write("libs/libown.a", b"!<arch>\n"), "own.o")
 
     def older_source(number):

@@ -13,7 +13,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from support.commands import needs, provision, run, start
-from support.elves import write
+from support.elves import compile_c, write
 from support.real import CUDA_BUILD, IS_X86, selecting
 
 pytestmark = [needs("ccache", "make"), pytest.mark.usefixtures("no_system_nvcc")]
@@ -116,16 +116,7 @@ class Project:
         self.save("../cplus/on_cplus.h", f"#define ON_CPLUS {self.number()}\n")
 
     def library(self):
-        run(
-            "cc",
-            "-fPIC",
-            "-c",
-            "-xc",
-            "-",
-            "-o",
-            "own.o",
-            input=f"int own(void) {{ return {self.number()}; }}",
-        )
+        compile_c("own.o", f"int own(void) {{ return {self.number()}; }}", "-c")
         run("ar", "rcs", write("project/libs/libown.a", b"!<arch>\n"), "own.o")
 
     def python_file(self):

@@ -71,3 +71,9 @@ def fatbin(*names):
     return (
         f'__attribute__((used, section(".nv_fatbin"))) unsigned char code[] = {{{",".join(map(str, data))}}};'
     )
+
+
+def compile_c(output, source, *options, compiler="cc"):
+    command = [compiler, "-fPIC", "-xc", "-", "-xnone", "-o", output, *options]
+    subprocess.run(command, input=source, text=True, check=True)
+    return Path(output).absolute()

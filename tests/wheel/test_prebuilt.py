@@ -13,7 +13,7 @@ import pytest
 from support.archives import NAME_SYMBOL, TAG, wheel
 from support.builds import have_gpus
 from support.commands import cli, error_of, json_of, prefix_of, provision, run
-from support.elves import fatbin, library, write
+from support.elves import compile_c, fatbin, library, write
 from support.extensions import CPP, TORCHS, make_project, setup_py
 from support.wheels import environment_with_torch, sdist_of
 
@@ -100,11 +100,10 @@ def test_the_judgement(options, expected, site):
 def test_a_newer_libstdcxx_or_glibc_than_the_hosts_does_not_fit(site):
     for name, version in (("libstdc++.so.6", "GLIBCXX_3.4.99"), ("libm.so.6", "GLIBC_2.99")):
         write("versions", f"{version} {{ global: novel; }};".encode())
-        shared = ("cc", "-shared", "-fPIC", "-xc", "-", "-o")
-        run(
-            *shared, "future.so", f"-Wl,--version-script=versions,-soname,{name}", input="void novel(void) {}"
+        compile_c(
+            "future.so", "void novel(void) {}", "-shared", f"-Wl,--version-script=versions,-soname,{name}"
         )
-        run(*shared, "user.so", "-xnone", "future.so", input="void novel(void); void f(void) { novel(); }")
+        compile_c("user.so", "void novel(void); void f(void) { novel(); }", "-shared", "future.so")
         file = wheel("ops", "1+torch2.13cu130", {"_C.so": Path("user.so").read_bytes()})
         assert verdict(file).startswith(f"does not fit: _C.so needs {version}")
 
