@@ -95,7 +95,8 @@ def wheel_command(
     with terminal() as reporter:
         pip = Pip(settings, reporter, verbose=click.get_current_context().meta["verbose"])
         asked = [sources.from_argument(text, interpreter) for text in projects]
-        asked = list(dict.fromkeys([*asked, *sources.from_files(files, interpreter, pip)]))
+        # Of two that name one thing, the file's counts, with its hashes.
+        asked = list({each: each for each in (*asked, *sources.from_files(files, interpreter, pip))}.values())
         require_writable(destination)
         is_open = settings.comes_from("torch", Layer.DEFAULT) and not settings.lock_path.exists()
         if is_open and not settings.archive and (version := sources.pinned_torch(asked, interpreter)):

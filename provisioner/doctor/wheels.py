@@ -52,7 +52,7 @@ def examine_wheel(files: list[Path], settings: Settings) -> tuple[dict[str, obje
     target, shelf = find_target(version, flavour, gpus, python, Cache(settings.cache_dir))
     with tempfile.TemporaryDirectory(prefix="provision-") as scratch:
         wheel = WheelFacts.named(path.name).with_contents(path, Path(scratch))
-        verdict = judge(wheel, target, shelf.link(wheel.binaries or {}))
+        verdict = judge(wheel, target, shelf.link(wheel))
     said = {"unknown": "is not known to fit"}.get(verdict.fit, verdict.fit)
     fix = None if verdict.fit == "fits" else "Take another wheel, or build one with `provision wheel`."
     kind = {"fits": "wheel-fits", "does not fit": "unfit-wheel", "unknown": "unknown-wheel"}[verdict.fit]
@@ -76,7 +76,7 @@ def misfits(settings: Settings) -> Iterator[Finding]:
     for distribution in importlib.metadata.distributions(path=python.sites):
         with suppress(ProvisionError, OSError, InvalidVersion, UnicodeError):
             if wheel := _installed_extension(distribution):
-                verdict = judge(wheel, target, shelf.link(wheel.binaries or {}))
+                verdict = judge(wheel, target, shelf.link(wheel))
                 if verdict.fit == "does not fit":
                     name = f"{distribution.name} {wheel.version}"
                     command = _rebuilding(distribution, wheel.version, python.program)

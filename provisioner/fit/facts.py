@@ -13,12 +13,12 @@ from typing import NamedTuple
 from packaging.metadata import parse_email
 from packaging.requirements import Requirement
 from packaging.tags import Tag
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from provisioner import limits
+from provisioner import libraries, limits
 from provisioner.archive.sdist import DAMAGE
-from provisioner.elf.fatbin import Image, device_code
+from provisioner.elf.fatbin import Image, device_code, working
 from provisioner.elf.reader import Elf, dynamic_strings, read_elf, uses_cxx11_abi
 from provisioner.elf.symbols import Symbols
 from provisioner.errors import IntegrityError, ProvisionError, UsageError
@@ -40,15 +40,29 @@ class Label(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Label:
-        torch = re.search(r"(?:torch|(?<![a-z])pt)\.?([12])\.?(\d+)", text)
-        cuda = re.search(r"cu(?:da)?\.?(1\d)(?:\.?(\d))?", text)
+        found = re.search(r"cu(?:da)?\.?(1\d)(?:\.?(\d))?", text)
+        cuda = tuple(int(number) for number in found.groups() if number) if found else ()
         hardware, abi = re.search("cpu|rocm|xpu", text), re.search(r"cxx11\.?abi\.?(true|false)", text)
         return cls(
-            (int(torch[1]), int(torch[2])) if torch else None,
-            tuple(int(number) for number in cuda.groups() if number) if cuda else (),
+            _torch_in(text, cuda),
+            cuda,
             hardware[0] if hardware else None,
             abi[1] == "true" if abi else None,
         )
+
+
+def _torch_in(label: str, cuda: tuple[int, ...]) -> tuple[int, int] | None:
+    """Some publishers run the patch number into it: torch290 is 2.9.0, and torch210 is 2.1.0 or 2.10."""
+    found = re.search(r"(torch|(?<![a-z])pt)\.?([12])(\.?)(\d+)", label)
+    if not found:
+        return None
+    word, major, dot, rest = found.groups()
+    if word == "pt" or dot or len(rest) == 1:
+        return int(major), int(rest)
+    if not 10 <= int(rest) < 30 or (cuda and cuda < (12, 6) and cuda != (12,)):
+        return int(major), int(rest[:-1])
+    # Releases up to 2.2 had no CUDA as new as that, and those from 2.10 on have none older.
+    return (int(major), int(rest)) if cuda >= (12, 6) else None
 
 
 class Binary(NamedTuple):
@@ -85,6 +99,8 @@ class WheelFacts:
     requires: tuple[Requirement, ...] | None = None
     requires_python: str | None = None
     binaries: Mapping[str, Binary] | None = None
+    # The libraries that its Python files name, without their endings. It may load those itself.
+    named_in_python: frozenset[str] = frozenset()
 
     @classmethod
     def named(cls, filename: str) -> WheelFacts:
@@ -99,6 +115,14 @@ class WheelFacts:
     @property
     def label(self) -> Label:
         return Label.parse(self.version.local or "")
+
+    @property
+    def code(self) -> set[Image]:
+        """For GPUs. A library that it carries along, such as cuRAND, says nothing of its own kernels."""
+        binaries = (self.binaries or {}).values()
+        own = [each for each in binaries if not libraries.component_of_library(each.path.name)]
+        users = [each for each in own if each.code and (each.uses_classes or each.uses_c_functions)]
+        return working(image for each in users or own for image in each.code)
 
     def with_metadata(self, metadata: bytes) -> WheelFacts:
         fields = parse_email(metadata)[0]
@@ -126,17 +150,32 @@ class WheelFacts:
                     or len(members) > limits.MEMBERS
                 ):
                     raise ValueError("it has no metadata, or is past our limits")
+                _require_own_name(wheel.name, text := archive.read(metadata[0]))
                 files: dict[str, Path] = {}
+                named: set[str] = set()
                 for member in members:
                     with archive.open(member) as file:
-                        if file.read(4) == b"\x7fELF":
+                        if file.peek(4).startswith(b"\x7fELF"):  # type: ignore[attr-defined]
                             files[member.filename] = _unpack(archive, member, scratch / str(len(files)))
-                return self.with_metadata(archive.read(metadata[0])).with_files(files.items())
+                            continue
+                        while chunk := file.read(1 << 20):  # To its end, where its checksum is compared.
+                            if member.filename.endswith(".py"):
+                                named.update(map(bytes.decode, re.findall(rb"\blib\w+", chunk)))
+                facts = replace(self.with_metadata(text), named_in_python=frozenset(named))
+                return facts.with_files(files.items())
         except (*DAMAGE, ValueError, IntegrityError) as error:
             reason = str(getattr(error, "cause", error)).rstrip(".")
             raise IntegrityError(
                 f"The wheel is damaged: {reason}.", "Get it again from where it came."
             ) from None
+
+
+def _require_own_name(filename: str, metadata: bytes) -> None:
+    """Publishers add a label to the file's name alone, but nothing else may differ."""
+    (name, version, _, _), fields = parse_wheel_filename(filename), parse_email(metadata)[0]
+    own_name, own = canonicalize_name(fields.get("name", "")), Version(fields.get("version", ""))
+    if own_name != name or own not in (version, Version(version.public)):
+        raise ValueError(f"inside, it is {own_name} {own}")
 
 
 def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo, folder: Path) -> Path:

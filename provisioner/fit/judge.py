@@ -18,6 +18,7 @@ from provisioner.fit.target import Target
 from provisioner.model.versions import dotted, release_numbers
 
 _NOTHING_LINKED = Linkage([], [], [])
+_WITH_CUDAS_MAJOR = re.compile(r"lib(?:cudart\b.*|cublas|cublasLt|nvJitLink|nvrtc)\.so\.(\d+)[\d.]*")
 
 
 class Verdict(NamedTuple):
@@ -27,7 +28,7 @@ class Verdict(NamedTuple):
 
 
 def judge(wheel: WheelFacts, target: Target, linkage: Linkage = _NOTHING_LINKED) -> Verdict:
-    unchecked = tuple(linkage.unchecked)
+    unchecked = (*linkage.unchecked, *_parts_without_code(wheel, target))
     for reason in (
         *_by_name(wheel, target),
         *_by_metadata(wheel, target),
@@ -74,9 +75,8 @@ def _by_metadata(wheel: WheelFacts, target: Target) -> Iterator[str]:
     with suppress(InvalidSpecifier):
         if not SpecifierSet(wheel.requires_python or "").contains(python, True):
             yield f"it requires Python {wheel.requires_python}"
-    # PyPI calls a build 2.9.1 where PyTorch's index calls it 2.9.1+cu128.
     specifier = torch_specifier(wheel, target)
-    if not specifier.contains(target.version, True) and not specifier.contains(str(target), True):
+    if not any(specifier.contains(spelling, True) for spelling in target.spellings):
         yield f"it requires torch{specifier}"
     if wheel.requires is not None and wheel.label.torch not in (None, _minor(target)) and not specifier:
         yield f"it is labelled for torch {dotted(wheel.label.torch or ())}"
@@ -92,15 +92,21 @@ def _by_binaries(wheel: WheelFacts, target: Target) -> Iterator[str]:
         if binary.uses_classes and binary.cxx11_abi not in (None, target.cxx11_abi):
             yield _other_abi(name, target)
         for need in binary.elf.needed:
-            cudart = re.fullmatch(r"libcudart\b.*\.so\.(\d+)[\d.]*", need)
-            is_for_cuda = cudart or libraries.stem(need) in ("torch_cuda", "c10_cuda")
+            cuda = _WITH_CUDAS_MAJOR.fullmatch(need)
+            is_for_cuda = cuda or libraries.stem(need) in ("torch_cuda", "c10_cuda")
             if (is_for_cuda and not target.flavour.is_cuda) or (
-                cudart and int(cudart[1]) != target.flavour.major
+                cuda and int(cuda[1]) != target.flavour.major
             ):
                 yield f"{name} needs {need}, and the flavour is {target.flavour}"
-    code = working(image for binary in binaries.values() for image in binary.code)
-    if code and (lacking := not_served(target.gpus, code)):
-        yield f"it has GPU code for {', '.join(names_of(code))}, and none for {lacking}"
+    if wheel.code and (lacking := not_served(target.gpus, wheel.code)):
+        yield f"it has GPU code for {', '.join(names_of(wheel.code))}, and none for {lacking}"
+
+
+def _parts_without_code(wheel: WheelFacts, target: Target) -> Iterator[str]:
+    """Projects keep the kernels for one kind of GPU in a library of their own, so this is no misfit."""
+    for name, binary in (wheel.binaries or {}).items():
+        if binary.code and (lacking := not_served(target.gpus, working(binary.code))):
+            yield f"Its {name} has no GPU code for {lacking}."
 
 
 def _doubts(wheel: WheelFacts, target: Target) -> Iterator[str]:
@@ -114,11 +120,7 @@ def _doubts(wheel: WheelFacts, target: Target) -> Iterator[str]:
             yield "it neither names the torch that it was built for nor keeps to the stable ABI"
         elif not wheel.label.torch and torch_specifier(wheel, target).contains("2.0", True):
             yield "it keeps to the stable ABI, but does not say from which torch on"
-    if (
-        target.flavour.is_cuda
-        and not any(each.code for each in binaries)
-        and wheel.label.cuda != target.flavour.version
-    ):
+    if target.flavour.is_cuda and not wheel.code and wheel.label.cuda != target.flavour.version:
         yield f"it has no GPU code, and its label does not name {target.flavour}"
 
 

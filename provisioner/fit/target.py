@@ -13,6 +13,7 @@ from provisioner.fit.linkage import Libraries
 from provisioner.model.flavour import Flavour
 from provisioner.model.versions import likely_cxx11_abi
 from provisioner.resolve.host import host_platform
+from provisioner.resolve.releases import usual_index_flavour
 from provisioner.settings.unpacked import torch_among
 from provisioner.store.cache import Cache
 from provisioner.toolchain.interpreter import Interpreter
@@ -26,6 +27,8 @@ class Target(NamedTuple):
     machine: str
     tags: list[Tag]  # The best comes first.
     markers: Mapping[str, str]
+    # Its version to an installer. PyPI calls a build 2.9.1 where PyTorch's index calls it 2.9.1+cu128.
+    spellings: list[str]
 
     def __str__(self) -> str:
         return f"{self.version}+{self.flavour}"
@@ -37,7 +40,10 @@ def find_target(
     """With the real libraries, if that Python has this torch or the cache has its full prefix."""
     platform, torch = host_platform(), torch_among(python.sites)
     folders: list[Path] = []
+    spellings = [f"{version}+{flavour}", *[version] * (flavour == usual_index_flavour(version))]
     if torch and (torch.identity.version, torch.identity.flavour) == (version, flavour):
+        installed = torch.path.parent.glob("torch-*.dist-info")
+        spellings = [folder.stem.partition("-")[2] for folder in installed] or spellings
         patterns = ("torch/lib", "torch.libs", "nvidia/*/lib", "cusparselt/lib")
         folders = [folder for pattern in patterns for folder in torch.path.parent.glob(pattern)]
     if not any((folder / "libtorch_cpu.so").exists() for folder in folders):
@@ -61,5 +67,6 @@ def find_target(
         platform.processor.elf_name,
         python.tags,
         python.markers,
+        spellings,
     )
     return target, Libraries(folders, python.program)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from provisioner.elf.fatbin import names_of, working
+from provisioner.elf.fatbin import names_of
 from provisioner.errors import ProvisionError
 from provisioner.fit.facts import WheelFacts
 from provisioner.report import Reporter
@@ -40,8 +40,7 @@ def _built_for(path: Path, scratch: Path) -> str:
         str(each) for each in wheel.requires or () if each.name.lower() == "torch" and each.specifier
     )
     runtimes = sorted({name for each in binaries for name in each.elf.needed if name.startswith("libcudart")})
-    code = names_of(working(image for each in binaries for image in each.code))
-    return ", ".join((*(pins or ["any torch"]), *runtimes, *(code or ["no GPU"])))
+    return ", ".join((*(pins or ["any torch"]), *runtimes, *(names_of(wheel.code) or ["no GPU"])))
 
 
 def deliver(wheel: Path, folder: Path) -> Path:

@@ -26,10 +26,14 @@ def requirements(*files: str) -> list[dict[str, Any]]:
         answers = []
         for line in (line for line in lines if not line.constraint):
             link, specifier = line.link, line.req and line.req.specifier
+            digests, must_be_built = line.hash_options, False
             if link is None:
                 for other in lines:
                     if other.req and _name(other) == _name(line):
                         specifier &= other.req.specifier
+                        digests = digests or other.hash_options
+                allows_wheels = "binary" in finder.format_control.get_allowed_formats(_name(line))
+                must_be_built = not allows_wheels or (options.require_hashes and not digests)
                 hashes = line.hashes(trust_internet=False)
                 best = finder.find_best_candidate(line.name, specifier, hashes).best_candidate
                 link = best and best.link
@@ -40,7 +44,8 @@ def requirements(*files: str) -> list[dict[str, Any]]:
                     "url": link and link.url,
                     "is_direct": line.link is not None,
                     "is_wheel": bool(link and link.is_wheel),
-                    "hashes": line.hash_options,
+                    "hashes": digests,
+                    "must_be_built": must_be_built,
                     "config": line.config_settings or {},
                 }
             )

@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from provisioner import flow
 from provisioner.archive.zip import check_every_member
-from provisioner.elf.fatbin import names_of, working
+from provisioner.elf.fatbin import names_of
 from provisioner.emit.environment import as_variables
 from provisioner.errors import IntegrityError, NetworkError
 from provisioner.extension.choice import choose
@@ -42,7 +42,13 @@ _NEAREST = 3
 def take_prebuilt(job: Job, source: Source, workspace: Path) -> Built | None:
     """None where it has to be compiled. No wheel can be known to match a folder, a URL or a backend's settings."""
     settings, requirement = job.settings, source.requirement
-    if not settings.prebuilt or not requirement or job.config or settings.runtime != "torch":
+    if (
+        not settings.prebuilt
+        or not requirement
+        or source.must_be_built
+        or job.config
+        or settings.runtime != "torch"
+    ):
         return None
     chosen = _choose(job, workspace / "choice")
     gpus = devices(chosen.arch) or chosen.supported
@@ -79,7 +85,7 @@ def take_prebuilt(job: Job, source: Source, workspace: Path) -> Built | None:
             archives.discard(file)
             try:
                 wheel = wheel.with_contents(copy, workspace / "judged")
-                verdict = judge(wheel, target, libraries.link(wheel.binaries or {}))
+                verdict = judge(wheel, target, libraries.link(wheel))
             except IntegrityError as error:
                 raise IntegrityError(f"{shown(offer.link.url)}: {error.cause}", error.next_step) from None
             if wrong_digest_of(copy, source.hashes):
@@ -119,7 +125,8 @@ def _offers(job: Job, requirement: Requirement, catalog: Catalog) -> Iterator[Of
             continue
         if links is None:
             job.reporter.warn(f"--prebuilt names {shown(url)}, which does not exist or lacks {project}.")
-        yield from wheel_offers(links or (), project, "index", url)
+        in_reach = [link for link in links or () if is_local(link.url) or not job.settings.offline]
+        yield from wheel_offers(in_reach, project, "index", url)
 
 
 def _newest_first(offers: Iterator[Offer], requirement: Requirement, target: Target) -> list[Offer]:
@@ -128,7 +135,12 @@ def _newest_first(offers: Iterator[Offer], requirement: Requirement, target: Tar
         each.operator in ("==", "===") and "*" not in each.version for each in requirement.specifier
     )
     found = [offer for offer in offers if is_exact or not offer.link.yanked]
-    allowed = set(requirement.specifier.filter({offer.version for offer in found}))
+    # Not as pip does where it sees no final release: the index may have one, which would be compiled.
+    allowed = set(
+        requirement.specifier.filter(
+            (each.version for each in found), bool(requirement.specifier.prereleases)
+        )
+    )
     sources, ranks = (
         list(dict.fromkeys(each.source for each in found)),
         {tag: at for at, tag in enumerate(target.tags)},
@@ -171,7 +183,6 @@ def _taken(
     place = shown(offer.link.url)
     said = f"Taking {place}, which fits torch {target}: {verdict.reason}."
     reporter.note(" ".join((said, *verdict.unchecked, "The project's own build variables were not applied.")))
-    code = working(image for binary in (wheel.binaries or {}).values() for image in binary.code)
     specifier = torch_specifier(wheel, target)
     return Built(
         source.label,
@@ -179,6 +190,6 @@ def _taken(
         str(target),
         f"torch{specifier}" if specifier else None,
         False,
-        names_of(code),
+        names_of(wheel.code),
         place,
     )

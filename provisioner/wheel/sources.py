@@ -19,6 +19,7 @@ from provisioner.wheel.pips import Pip
 WHAT_IT_TAKES = (
     "Give a project's folder, an sdist, name==version, or a URL such as git+https://HOST/PATH@REVISION."
 )
+_HAS_WHEEL = "it has a wheel for this Python, which is not judged here"
 _URL = re.compile(r"([a-z][a-z\d+.-]*://|file:)", re.IGNORECASE)
 
 
@@ -34,6 +35,8 @@ class Source:
     # The digests that its sdist may have, by algorithm.
     hashes: Mapping[str, Sequence[str]] = field(default_factory=dict, compare=False)
     config: Mapping[str, str | Sequence[str]] = field(default_factory=dict, compare=False)
+    # Its requirement file allows no wheel of it.
+    must_be_built: bool = field(default=False, compare=False)
 
 
 def from_argument(text: str, interpreter: Interpreter) -> Source:
@@ -64,8 +67,10 @@ def from_files(files: Sequence[str], interpreter: Interpreter, pip: Pip) -> list
         name, url = line["name"], line["url"]
         requirement = None if line["is_direct"] else Requirement(name + line["specifier"])
         label = str(requirement) if requirement else f"{name} @ {_label(url)}" if name else _label(url)
-        reason = "a wheel fits" if line["is_wheel"] else "it is torch" if name == "torch" else None
-        sources.append(Source(label, url, requirement, reason, line["hashes"], line["config"]))
+        reason = _HAS_WHEEL if line["is_wheel"] else "it is torch" if name == "torch" else None
+        sources.append(
+            Source(label, url, requirement, reason, line["hashes"], line["config"], line["must_be_built"])
+        )
     return sources
 
 

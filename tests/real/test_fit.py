@@ -27,7 +27,7 @@ while waiting:
     errors = {}
     for path in waiting:
         try:
-            ctypes.CDLL(path, os.RTLD_NOW | os.RTLD_GLOBAL)
+            ctypes.CDLL(path, os.RTLD_NOW)
         except OSError as error:
             errors[path] = error
     if len(errors) == len(waiting):
@@ -48,7 +48,8 @@ def test_the_judgement_agrees_with_the_loader(requirement, python_with):
     for torch in TORCHES:
         python = python_with(torch)
         environment = {"VIRTUAL_ENV": str(python.parent.parent)}
-        report = provision("doctor", wheel, "--json", env=environment, status=None)
+        # The loader cannot see GPU code, so one GPU is named that all of these have code for.
+        report = provision("doctor", wheel, "--json", "--arch", "8.6", env=environment, status=None)
         judged = json.loads(report.stdout)["wheel"]
         loaded = run(python, "-c", LOAD, *libraries, status=None)
         names_it = re.search(rf"(?m)^Requires-Dist: torch ?\(?=={re.escape(torch)}\)?$", metadata)

@@ -62,6 +62,15 @@ STABLE = {"python": "cp310-abi3", "calls": ("aoti_torch_empty",)}
             for label in ("cu13torch2.13cxx11abiTRUE", "pt213cu130", "cu.13.2.torch.2.13")
         ),
         ({"version": "1+pt212cu130", "requires": []}, "does not fit: it is labelled for torch 2.12"),
+        ({"version": "1+torch2130cu130", "requires": []}, "fits"),
+        ({"version": "1+torch290cu130", "requires": []}, "does not fit: it is labelled for torch 2.9"),
+        ({"version": "1+torch213", "requires": []}, "unknown: it neither names"),
+        ({"requires": ["torch===2.13.0+cu130"]}, "does not fit: it requires"),
+        ({"needs": ()}, "unknown: ops/_C.so needs _ZN"),
+        (
+            {"needs": (*CUDA_NEEDS, "libtorch_cuda_linalg.so")},
+            "unknown: ops/_C.so needs libtorch_cuda_linalg",
+        ),
         ({"version": "1+cu12torch2.13"}, "does not fit: it is labelled for CUDA 12"),
         ({"version": "1+pt213cpu"}, "does not fit: it is labelled for cpu"),
         ({"version": "1+cu13torch2.13cxx11abiFALSE"}, "does not fit: it has _GLIBCXX_USE_CXX11_ABI=0"),
@@ -95,6 +104,44 @@ STABLE = {"python": "cp310-abi3", "calls": ("aoti_torch_empty",)}
 )
 def test_the_judgement(options, expected, site):
     assert verdict(ops(**options)).startswith(expected)
+
+
+def test_a_label_with_a_patch_number_is_not_taken_for_a_later_minor():
+    options = ("--torch", "2.10.0+cu128", "--arch", "8.6")
+    assert verdict(ops("1+torch210cu128", [], needs=()), *options).startswith("fits")
+    assert verdict(ops("1+torch210cu121", [], needs=()), *options).endswith("labelled for torch 2.1")
+    assert "needs libcublas.so.13" in verdict(ops("1+pt210", [], needs=("libcublas.so.13",)), *options)
+    assert "requires torch===" in verdict(ops("1", ["torch===2.10.0"], needs=()), "--torch", "2.10.0+cu126")
+
+
+def test_a_wheels_own_libraries_must_be_in_reach_and_do_not_stand_in_for_its_kernels(site):
+    def with_helper(rpath, python="", code="sm_86"):
+        own = library(None, ("libcurand-1a2b3c4d.so.10",), source=fatbin(code), path=rpath)
+        helper = library("libcurand-1a2b3c4d.so.10", source=fatbin("sm_86"))
+        members = {"ops/_C.so": own, "ops.libs/libcurand-1a2b3c4d.so.10": helper, "ops/__init__.py": python}
+        return verdict(wheel("ops", "1+torch2.13cu130", members))
+
+    assert with_helper("$ORIGIN/../ops.libs").startswith("fits")
+    assert with_helper("/home/builder").endswith("has no rpath that leads to it")
+    assert with_helper("$ORIGIN/../ops.libs", code="sm_90").endswith("none for 8.6")
+    members = {
+        "ops/_C.so": library(None, ("libhelp.so",), search=None),
+        "ops/libhelp.so": library("libhelp.so"),
+    }
+    assert verdict(wheel("ops", "1+torch2.13cu130", members | {"ops/a.py": "load('libhelp')"})).startswith(
+        "fits"
+    )
+
+
+def test_a_wheel_that_is_damaged_anywhere_or_renamed_is_refused(site):
+    file = wheel("ops", "1+torch2.12cu130", {"data": os.urandom(200_000)})
+    assert "Bad CRC" in error_of(
+        "doctor", write(file.name, file.data[:150_000] + b"abcd" + file.data[150_004:])
+    )
+    for old, new in (("2.12", "2.13"), ("ops", "other")):
+        assert "inside, it is ops 1+torch2.12" in error_of(
+            "doctor", write(file.name.replace(old, new), file.data)
+        )
 
 
 def test_a_newer_libstdcxx_or_glibc_than_the_hosts_does_not_fit(site):
@@ -184,6 +231,11 @@ def test_hashes_and_offline_hold(site, upstream, serve):
     for digests, is_taken in (([sdist.sha256], False), ([sdist.sha256, file.sha256], True)):
         Path("wanted.txt").write_text("ops==1" + "".join(f" --hash=sha256:{each}" for each in digests))
         assert bool(taken("-r", "wanted.txt", "--prebuilt", folder)[0]["prebuilt"]) == is_taken
+    Path("pins.txt").write_text(f"ops==1 --hash=sha256:{sdist.sha256}")
+    for text in ("-c pins.txt\nops", "--require-hashes\nops==1", "--no-binary ops\nops==1"):
+        Path("wanted.txt").write_text(text)
+        assert not taken("-r", "wanted.txt", "--prebuilt", folder)[0]["prebuilt"]
+    assert not taken("ops", "--prebuilt", ops("4rc1").save(Path("early")).parent)[0]["prebuilt"]
     built, _ = taken("ops", "--offline", "--prebuilt", page_of(server, [ops("2")]), "--prebuilt", folder)
     assert "ops-1-" in built["path"] and server.log == []
 

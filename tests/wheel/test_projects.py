@@ -72,7 +72,7 @@ def test_a_git_url_and_a_requirements_file_and_one_failure_does_not_lose_the_res
     assert Path(cloned).name.startswith("cloned-") and answer["wheels"][0]["torch"] is None
     assert seen_by(cloned) == [{"a": ["1", "2=3"]}, [".git", "from_the_submodule"]]
     assert seen_by(listed)[0] == {"a": ["1", "2=3"], "own": "1"}
-    assert answer["left_to_pip"] == ["ready"] and "ready is left to pip: a wheel fits" in result.stderr
+    assert answer["left_to_pip"] == ["ready"] and "ready is left to pip: it has a wheel" in result.stderr
     assert sorted(each["source"] for each in answer["failed"]) == ["./nowhere", "forged"]
     assert (
         f"has the sha256 {forged.sha256}" in result.stderr
