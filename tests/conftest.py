@@ -1,4 +1,5 @@
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -10,6 +11,8 @@ from support.extensions import cuda_13, requirements  # noqa: F401
 from support.server import Upstream
 from support.wheels import offline_pip  # noqa: F401
 
+# A shell's background job ignores Ctrl-C, and so would the runs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

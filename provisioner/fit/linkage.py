@@ -54,7 +54,8 @@ class Libraries:
             alias: name
             for name, each in binaries.items()
             for alias in (posixpath.basename(name), each.elf.soname)
-            if alias
+            # The loader looks for a file's name. By its soname, torch's own copy has come first.
+            if alias and (name.endswith(alias) or not libraries.comes_with_torch(alias))
         }
         if not is_at_hand:
             linkage.unchecked.append(

@@ -122,6 +122,9 @@ def test_a_wheels_own_libraries_must_be_in_reach_and_do_not_stand_in_for_its_ker
         return verdict(wheel("ops", "1+torch2.13cu130", members))
 
     assert with_helper("$ORIGIN/../ops.libs").startswith("fits")
+    renamed = {"ops/_C.so": library(None, CUDA_NEEDS, source=fatbin("sm_86"))}
+    renamed["ops.libs/libcudart.1a2b3c4d.so.13"] = library("libcudart.so.13")
+    assert verdict(wheel("ops", "1+torch2.13cu130", renamed)).startswith("fits")
     assert with_helper("/home/builder").endswith("has no rpath that leads to it")
     assert with_helper("$ORIGIN/../ops.libs", code="sm_90").endswith("none for 8.6")
     members = {
