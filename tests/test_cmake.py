@@ -72,7 +72,7 @@ def older_prefix(monkeypatch):
     def make(*options):
         with monkeypatch.context() as patch:
             patch.setattr("provisioner.flow.ensure_package", lambda *_: None)
-            patch.setattr("provisioner.flow.add_to_staged", lambda *_: None)
+            patch.setattr("provisioner.trees.add_to_staged", lambda *_: None)
             return prefix_of(*options)
 
     return make
@@ -325,4 +325,4 @@ def test_the_revision_rises_with_the_package():
         *sorted(REPOSITORY.glob("provisioner/emit/cmake_parts/*.in")),
     )
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    assert (in_prefix.REVISION, digest) == (4, "c237cae40099")
+    assert (in_prefix.REVISION, digest) == (5, "028736725986")
