@@ -11,8 +11,9 @@ from support.extensions import cuda_13, requirements  # noqa: F401
 from support.server import Upstream
 from support.wheels import offline_pip  # noqa: F401
 
-# A shell's background job ignores Ctrl-C, and so would the runs that tests interrupt.
+# A background job or nohup ignores these, and so would the runs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

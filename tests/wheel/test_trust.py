@@ -139,7 +139,7 @@ subprocess.Popen(["env", "-i", *stubborn]).wait() if {number is not None} else s
     wait_until(lambda: Path("pids").exists() and len(Path("pids").read_text().split()) >= 2)
     if number:
         process.send_signal(number)
-    _, errors = process.communicate()
+    _, errors = process.communicate(timeout=120)
     assert process.returncode == {None: 0, signal.SIGKILL: -9}.get(number, 128 + (number or 0)), errors
 
     def is_running(pid):
