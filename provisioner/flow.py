@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from provisioner.emit.flags import BuildFlags, build_flags
 from provisioner.emit.in_prefix import ensure_package
@@ -19,6 +19,10 @@ from provisioner.settings.model import Settings
 from provisioner.store.cache import Cache
 from provisioner.store.facts import Facts
 from provisioner.trees import CudaHome, HostCompiler, wanted_trees
+
+if TYPE_CHECKING:
+    from provisioner.sources.archives import Archives
+    from provisioner.sources.catalog import Catalog
 
 
 class Outcome(NamedTuple):
@@ -35,7 +39,8 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
     query, cache = Query(settings), Cache(settings.cache_dir)
     fixed = choice or from_lock(query, reporter)
     # A cache that cannot be written to may hold this build under another request's name.
-    if known := fixed or (from_cache(query, cache) if cache.is_writable else choose(settings, reporter)):
+    known = fixed or (from_cache(query, cache) if cache.is_writable else choose(settings, reporter))
+    if known and not query.lacking_ops(known.plan):
         plan = tools.as_wanted(settings, known.plan)
         for each in (
             *[plan] * (not tools.lacks_extras(settings, plan)),
@@ -49,20 +54,20 @@ def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None)
 def choose(settings: Settings, reporter: Reporter, *, dry_run: bool = False, pinned: bool = False) -> Choice:
     """What `obtain` would take, with nothing unpacked. To be `pinned`, a zip has to be downloaded."""
     query, cache = Query(settings), Cache(settings.cache_dir)
-    if choice := from_lock(query, reporter) or from_cache(query, cache):
-        return choice
+    known = from_lock(query, reporter) or from_cache(query, cache)
+    if known and not query.lacking_ops(known.plan):
+        return known
 
     from provisioner.resolve.resolver import Resolver
     from provisioner.sources.connect import connect
 
     with connect(settings, reporter, planning=True) as (catalog, archives):
         catalog.reader.may_download = not dry_run
-        resolver = Resolver(query, catalog)
-        choice = resolver.resolve(release_0_1.remembered(query, cache))
+        choice, key = _resolve(query, catalog, archives, known)
         plan = archives.with_digests(choice.plan, download=pinned)
-    is_final = plan.torch.sha256 and not plan.unavailable and resolver.is_lasting(choice)
+    is_final = plan.torch.sha256 and not plan.unavailable and Resolver(query, catalog).is_lasting(choice)
     if is_final and not dry_run and cache.is_writable:
-        cache.remember(query.key, plan)
+        cache.remember(key, plan)
     return replace(choice, plan=plan)
 
 
@@ -104,6 +109,21 @@ def _open(settings: Settings, choice: Choice, reporter: Reporter) -> Outcome | N
     return Outcome(choice, flags, facts)
 
 
+def _resolve(query: Query, catalog: Catalog, archives: Archives, known: Choice | None) -> tuple[Choice, str]:
+    """With the key under which to remember it. A `known` answer lacks operator packages only if it is a lock's."""
+    from provisioner.resolve.resolver import Resolver
+
+    cache = Cache(query.settings.cache_dir)
+    if known and not query.lacking_ops(known.plan):
+        return known, query.key
+    if not query.ops:
+        return Resolver(query, catalog).resolve(release_0_1.remembered(query, cache)), query.key
+    from provisioner.operators.choose import with_operators
+
+    key = query.key_beside(known.plan) if known else query.key
+    return with_operators(query, catalog, archives, known, cache), key
+
+
 def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcome:
     from provisioner.resolve.resolver import Resolver
     from provisioner.sources.connect import connect
@@ -114,9 +134,9 @@ def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcom
     with connect(settings, reporter) as (catalog, archives), writer.lock(query.key, f"provisioning {query}"):
         resolver = Resolver(query, catalog)
         known = fixed or from_cache(query, cache)  # Whoever held the lock may have answered this request.
-        choice = known or resolver.resolve(release_0_1.remembered(query, cache))
+        choice, key = _resolve(query, catalog, archives, known)
         resolver.check_before_download(choice.plan)
-        if not known or not choice.plan.torch.sha256:
+        if choice != known or not choice.plan.torch.sha256:
             choice = replace(choice, plan=archives.with_digests(choice.plan))
         plan = tools.as_wanted(settings, choice.plan)
         made = [
@@ -132,7 +152,7 @@ def _provision(query: Query, fixed: Choice | None, reporter: Reporter) -> Outcom
             plan = release_0_1.with_only_nvcc(plan)
             made += [tree.make(archives, writer, reporter) for tree in wanted_trees(settings, plan)]
         if choice != fixed and resolver.is_lasting(choice):
-            cache.remember(query.key, choice.plan)
+            cache.remember(key, choice.plan)
     if outcome := _open(settings, replace(choice, plan=plan), reporter):
         return outcome._replace(was_cached=not any(made), downloaded_bytes=catalog.downloaded_bytes)
     raise ProvisionError(f"The prefix of {choice.plan} was removed as it was made.", "Run the command again.")

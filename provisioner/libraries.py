@@ -119,6 +119,11 @@ def comes_with_torch(filename: str) -> bool:
     return is_torch(filename) or component_of_library(filename) not in (None, *NOT_TORCHS)
 
 
+def of_operators(project: str) -> str:
+    """The -l name of the library that loads a package's operators."""
+    return f"ops_{project.replace('-', '_')}"
+
+
 def group_of(component: str | None) -> str | None:
     return next((group for group, components in GROUPS.items() if component in components), None)
 

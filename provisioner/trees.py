@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from provisioner.emit.flags import build_flags
 from provisioner.emit.in_prefix import add_to_staged
-from provisioner.model.plan import Plan, Profile
+from provisioner.model.plan import TOOL_KINDS, Plan, Profile
 from provisioner.report import Reporter
 from provisioner.settings.model import Settings
 from provisioner.store.cache import Cache
@@ -25,7 +25,9 @@ class Tree:
         """`kind` is part of its name. Its plan is cut down, so that its facts do not depend on the other trees."""
         self.kind, self.path = kind, cache.tree(plan, kind)
         self.plan = replace(
-            plan, extras=plan.extras if kind == "cuda" else None, gcc=plan.gcc * (kind == "gcc")
+            plan.without_ops if kind in ("build", *TOOL_KINDS) else plan,
+            extras=plan.extras if kind == "cuda" else None,
+            gcc=plan.gcc * (kind == "gcc"),
         )
 
     def make(self, archives: Archives, writer: Writer, reporter: Reporter, *, repair: bool = False) -> bool:

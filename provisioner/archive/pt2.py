@@ -9,6 +9,8 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ from provisioner.elf.loader import Node, Process
 from provisioner.elf.plugins import lacking_symbols, open_plugin
 from provisioner.elf.reader import read_elf
 from provisioner.elf.symbols import Symbols
-from provisioner.errors import IntegrityError, ProvisionError, UsageError
+from provisioner.errors import IntegrityError, ProvisionError
 from provisioner.report import human_size
 
 _INTERFACE = "include/torch/csrc/inductor/aoti_runtime/interface.h"
@@ -49,21 +51,10 @@ class ModelPackage:
         self.path = path
         self.libraries: list[Path] = []
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
-        try:
-            with zipfile.ZipFile(path) as archive:
-                for member in archive.infolist():
-                    if member.filename.endswith(".so"):
-                        self.libraries.append(self._unpack(archive, member, scratch))
-        except _DAMAGE as error:
-            if getattr(error, "errno", None) not in (None, errno.EINVAL):  # The disk's fault, not the file's.
-                raise
-            reason = getattr(error, "cause", error)
-            raise IntegrityError(f"{path} is damaged: {reason}", "Export or copy it again.") from None
-        if not self.libraries:
-            raise UsageError(
-                f"{path} holds no compiled model, so there is nothing in it to load as a library.",
-                "Name a .pt2 file from aoti_compile_and_package. Copy any other model to where it is needed.",
-            )
+        with explaining_damage(path), zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                if member.filename.endswith(".so"):
+                    self.libraries.append(self._unpack(archive, member, scratch))
 
     def _unpack(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, scratch: Path) -> Path:
         if member.file_size > shutil.disk_usage(scratch).free:
@@ -81,7 +72,18 @@ class ModelPackage:
         return [open_plugin(process, library, self.path.name) for library in self.libraries]
 
 
-def is_package(path: Path) -> bool:
+@contextmanager
+def explaining_damage(model: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):  # The disk's fault, not the file's.
+            raise
+        reason = getattr(error, "cause", error)
+        raise IntegrityError(f"{model} is damaged: {reason}", "Export or copy it again.") from None
+
+
+def is_zip(path: Path) -> bool:
     with open(path, "rb") as file:
         return file.read(4) == b"PK\3\4"
 

@@ -61,6 +61,10 @@ def _in_nvidia_wheel(member: str, project: str, top: str) -> str | None:
     return _library(found[2]) if found[1] == "lib" else f"include/{found[2]}"
 
 
+def _in_operator_package(member: str, project: str, top: str) -> str | None:
+    return f"lib/ops/{project}/{member}" if libraries.is_shared(member.rpartition("/")[2]) else None
+
+
 def _in_toolkit(member: str, project: str, top: str) -> str | None:
     found = re.fullmatch(r"(?:nvidia/[^/]+/|targets/[^/]+/)?((?:bin|include|lib|nvvm|share)/.+)", member)
     return found[1] if found and not member.endswith((".py", ".pyc")) else None
@@ -75,4 +79,5 @@ def _library(filename: str) -> str | None:
 
 
 LIBTORCH, NVIDIA = Layout(_in_libtorch, True), Layout(_in_nvidia_wheel, True)
+OPERATORS = Layout(_in_operator_package, True)
 TOOLKIT, GCC = Layout(_in_toolkit, False), Layout(_in_gcc, False)

@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from provisioner import libraries
-from provisioner.assemble.interfaces import declared_functions, is_function_of
+from provisioner.assemble.interfaces import declared_functions
+from provisioner.assemble.stand_ins import imports_from, versions_asked_of
 from provisioner.assemble.tree import StagedTree
 from provisioner.elf.sections import mentions
 from provisioner.elf.symbols import Symbol, Symbols
@@ -69,24 +70,12 @@ class Lean:
                 name,
                 self._platform,
                 {symbol: f"{symbol.name} is in {reason}" for symbol in symbols.values()},
-                versions=self._versions(name, needers),
+                versions=versions_asked_of(name, map(self._symbols, needers)),
                 on_load=f"Linear algebra on the GPU is in {reason}" if name == _LINALG else None,
             )
             tree.write(f"lib/{name}", library)
             groups[name] = group
         return groups
 
-    def _versions(self, name: str, needers: list[str]) -> list[str]:
-        return [
-            version for needer in needers for version in self._symbols(needer).needed_versions.get(name, ())
-        ]
-
     def _imports(self, name: str, needers: list[str]) -> list[Symbol]:
-        """Some of these libraries also export libstdc++'s symbols, which must keep coming from there."""
-        versions = self._versions(name, needers)
-        return [
-            symbol
-            for needer in needers
-            for symbol in self._symbols(needer).imports
-            if (symbol.version in versions if symbol.version else is_function_of(name, symbol.name))
-        ]
+        return imports_from(name, list(map(self._symbols, needers)))

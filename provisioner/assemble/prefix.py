@@ -8,8 +8,9 @@ from pathlib import Path
 from provisioner import libraries
 from provisioner.assemble import traits
 from provisioner.assemble.fetcher import EVERYTHING, Fetcher, Selection, Unpacked, collect
-from provisioner.assemble.layouts import LIBTORCH, NVIDIA
+from provisioner.assemble.layouts import LIBTORCH, NVIDIA, OPERATORS
 from provisioner.assemble.lean import Lean
+from provisioner.assemble.operators import Operators
 from provisioner.assemble.tree import StagedTree
 from provisioner.assemble.walk import Walk, not_self_contained, unavailable_pins
 from provisioner.errors import IntegrityError
@@ -49,6 +50,7 @@ class _PrefixMaker:
         )
         self._whole = Selection(self._lean.wants, is_small=False) if self._lean else EVERYTHING
         self._walk = Walk(plan, tree, self._fetch_libraries, self._lean)
+        self._operators = Operators(plan, tree)
         self._replaced: dict[str, str] = {}
 
     def make(self, profile: str) -> None:
@@ -63,7 +65,8 @@ class _PrefixMaker:
         cxx11_abi = traits.cxx11_abi(tree.root, plan)
         if plan.platform.system.is_gnu:
             self._add_links_and_stubs(profile)
-        for wheel in plan.wheels:
+        operators = self._operators.finish()
+        for wheel in (*plan.wheels, *plan.operator_files):
             if entry := tree.artifacts.get(wheel.filename):
                 entry.setdefault("pass", None)
                 entry.setdefault("needed_by", [])
@@ -79,6 +82,8 @@ class _PrefixMaker:
                 self._describe_libraries(),
                 self._site_folders(),
                 self._replaced,
+                operators,
+                self._operators.stand_ins,
             )
         )
 
@@ -93,6 +98,9 @@ class _PrefixMaker:
         self._walk.add(torch.result())
         self._require("lib/libtorch_cpu.so")
         self._walk.run()
+        for unpacked in collect(self._fetcher.start(each.wheel, OPERATORS, EVERYTHING) for each in plan.ops):
+            self._operators.add(unpacked, self._walk.closure)
+            self._walk.run()
         if plan.is_cuda and (self._tree.root / "include/ATen/cuda").is_dir():
             self._add_headers_of(
                 [wheel for wheel in plan.wheels if wheel.filename not in self._tree.manifest]

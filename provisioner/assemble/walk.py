@@ -22,7 +22,8 @@ class Walk:
         """`fetch` starts on an archive for the sake of the libraries named."""
         self._plan, self._tree, self._fetch, self._lean = plan, tree, fetch, lean
         self.closure = Closure(tree.root / "lib", plan.platform)
-        self._wheels = {libraries.component_of_project(wheel.name): wheel for wheel in plan.wheels}
+        wheels = (*(wheel for package in plan.ops for wheel in package.companions), *plan.wheels)
+        self._wheels = {libraries.component_of_project(wheel.name): wheel for wheel in wheels}
         self._tried: set[tuple[Artifact, str]] = set()
 
     def add(self, unpacked: Unpacked) -> None:

@@ -11,13 +11,16 @@ from pathlib import Path
 
 from provisioner import libraries
 from provisioner.archive.pt2 import STACK_FIX, mismatch
+from provisioner.archive.torchscript import Script
 from provisioner.bundle.inputs import Host, load_hosts
 from provisioner.elf.linkage import follow_dlopen, is_optional
 from provisioner.elf.loader import Node, Process, Rule
 from provisioner.elf.plugins import lacking_symbols, needs_of
 from provisioner.elf.reader import dynamic_strings, glibc_needed
-from provisioner.elf.stub import is_stub
+from provisioner.elf.stub import is_stand_in, is_stub
 from provisioner.errors import ProvisionError, UsageError
+from provisioner.operators.files import sort_files
+from provisioner.operators.registered import unregistered
 from provisioner.store.facts import Facts, read_facts
 
 _SYSTEM_RULES = (Rule.CACHE, Rule.DEFAULT, Rule.INTERPRETER)
@@ -41,10 +44,20 @@ class BundleContents:
     replaced: dict[str, str] = field(default_factory=dict)  # a lean prefix's, and their groups
     warnings: list[str] = field(default_factory=list)
 
+    def home_of(self, source: Path) -> str:
+        """A vendor's file keeps its path in the prefix, and its other names are links."""
+        return str(source.relative_to(self.prefix))
+
+    def is_vendors(self, path: Path) -> bool:
+        return path.resolve().parent == self.prefix / "lib" or path.resolve().is_relative_to(
+            self.prefix / "lib/ops"
+        )
+
 
 def gather(files: list[Path], exclude: Sequence[str], include: Sequence[str] = ()) -> BundleContents:
     with tempfile.TemporaryDirectory(prefix="provision-") as scratch:
-        hosts = load_hosts(files, Path(scratch))
+        named = sort_files(files, Path(scratch))
+        hosts = load_hosts(named)
         # In a program a plugin gets that program's libtorch, whichever it was built for.
         alone = [Process(plugin) for host in hosts for plugin in host.plugins]
         prefix, facts = _prefix_of([*(host.process for host in hosts), *alone])
@@ -52,6 +65,10 @@ def gather(files: list[Path], exclude: Sequence[str], include: Sequence[str] = (
         for host in hosts:
             _check_opened(host, contents)
             _add_host(host, exclude, include, contents)
+        for script in named.scripts:
+            _check_script(script, hosts, contents)
+        for path in (*(script.path for script in named.scripts), *named.data):
+            _add(contents.models, f"models/{path.name}", path)
         models = [node.path for host in hosts for node in host.models if node.path]
         binaries = {*contents.own.values(), *contents.vendor.values(), *models}
         contents.glibc = max(glibc_needed(dynamic_strings(path)) for path in binaries)
@@ -92,6 +109,15 @@ def _check_opened(host: Host, contents: BundleContents) -> None:
             )
 
 
+def _check_script(script: Script, hosts: list[Host], contents: BundleContents) -> None:
+    """Nothing says which program opens it, so one that can is enough."""
+    every = (list(unregistered(host.process, script)) for host in hosts)
+    for problem in min(every, key=lambda problems: (any(each.fix for each in problems), len(problems))):
+        if problem.fix:
+            raise ProvisionError(problem.message, problem.fix)
+        contents.warnings.append(problem.message)
+
+
 def _add_host(host: Host, exclude: Sequence[str], include: Sequence[str], contents: BundleContents) -> None:
     process = host.process
     linked = set(process.nodes)
@@ -113,15 +139,16 @@ def _add_host(host: Host, exclude: Sequence[str], include: Sequence[str], conten
             contents.included.add(node.name)
         elif node in kept:
             _place(node, host, contents)
-        elif node.path and node.path.resolve().parent == contents.prefix / "lib":
+        elif node.path and contents.is_vendors(node.path):
             contents.excluded[node.name] = _purpose(node)
     # One file may be asked for by several names.
     asked = {name: process.loaded_as(name) for node in kept if node.elf for name in node.elf.needed}
     for name, need in (asked | {path.name: node for path, node in host.plugins.items()}).items():
         if need and "/" not in name:
             for files in (contents.vendor, contents.own):
-                if source := files.get(f"lib/{need.name}"):
-                    files.setdefault(f"lib/{name}", source)
+                for folder in ("lib", "lib/ops"):
+                    if source := files.get(f"{folder}/{need.name}"):
+                        files.setdefault(f"{folder}/{name}", source)
 
 
 def _carried(process: Process, patterns: Sequence[str]) -> list[Node]:
@@ -185,7 +212,8 @@ def _prefix_of(processes: list[Process]) -> tuple[Path, Facts]:
         shlex.quote(str(processes[0].root.path)),
         [node for process in processes for node in process.nodes],
     )
-    folders = {node.path.resolve().parent for node in nodes if node.path and libraries.is_torch(node.name)}
+    torchs = (node.path for node in nodes if node.path and libraries.is_torch(node.name))
+    folders = {path.resolve().parent for path in torchs if not is_stand_in(path)}
     if len(folders) > 1:
         raise ProvisionError(
             f"A bundle holds one libtorch, and these files load several: {', '.join(sorted(map(str, folders)))}.",
@@ -210,8 +238,9 @@ def _place(node: Node, host: Host, contents: BundleContents) -> None:
             raise _not_from_prefix(node)
         if not is_optional(node):
             contents.system.add(node.name)
-    elif node.path.resolve().parent == contents.prefix / "lib":
-        contents.vendor[f"lib/{node.name}"] = node.path.resolve()
+    elif contents.is_vendors(node.path):
+        folder = "lib/ops" if node.path.parent.name == "ops" else "lib"
+        contents.vendor[f"{folder}/{node.name}"] = node.path.resolve()
     elif node.parent and (libraries.comes_with_torch(node.name) or is_stub(dynamic_strings(node.path))):
         raise _not_from_prefix(node)
     else:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from provisioner.archive.pt2 import ModelPackage, is_package
 from provisioner.elf.loader import Node, Process
 from provisioner.elf.plugins import is_plugin, needs_of, open_plugin
 from provisioner.errors import UsageError
+from provisioner.operators.files import Named
 from provisioner.resolve.host import host_platform
 
 
@@ -25,13 +26,17 @@ class Host:
         return [self.process.root, *self.plugins.values(), *self.models]
 
 
-def load_hosts(files: list[Path], scratch: Path) -> list[Host]:
+def load_hosts(named: Named) -> list[Host]:
     """With no LD_LIBRARY_PATH: a bundle must not depend on the shell that made it."""
-    packages = [ModelPackage(path, scratch) for path in files if is_package(path)]
-    binaries = [path for path in files if not is_package(path)]
+    packages, binaries = named.packages, named.binaries
+    for path in named.data:
+        with open(path, "rb") as file:
+            if file.read(2) == b"#!" and os.access(path, os.X_OK):
+                raise UsageError(f"{path} is a script, not an ELF file.", "Name the program that it starts.")
     if not binaries:
+        path = (*(each.path for each in packages), *(each.path for each in named.scripts), *named.data)[0]
         raise UsageError(
-            f"{files[0].name} is a model, and a bundle needs the program that loads it.",
+            f"{path.name} is not an ELF file, and a bundle needs the program that loads it.",
             "Name the program too.",
         )
     plugins = [path for path in binaries if is_plugin(path)]

@@ -62,12 +62,14 @@ def _require_ours(folder: Path) -> None:
 
 def _copy_vendors(contents: BundleContents, prefix: Path, root: Path) -> None:
     """Copies, not hard links: whoever strips the bundle must not reach the cache."""
-    paths = {source: f"lib/{source.name}" for source in contents.vendor.values()}
+    paths = {source: contents.home_of(source) for source in contents.vendor.values()}
     for source, path in paths.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, root / path)
     for place, source in contents.vendor.items():
         if place != paths[source]:
-            (root / place).symlink_to(source.name)
+            (root / place).parent.mkdir(exist_ok=True)
+            (root / place).symlink_to(os.path.relpath(paths[source], os.path.dirname(place)))
     unchecked = set(paths.values())
     for archive in (read_manifest(prefix) or {}).values():
         taken = unchecked & archive.files.keys()

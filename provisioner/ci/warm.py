@@ -38,7 +38,14 @@ def entries(given: Mapping[str, Any]) -> Iterator[Entry]:
         lock = None if settings.unpacked else project_lock(settings)
         plans = _locked_plans(settings, lock) if lock else []
         for plan in plans:
-            yield Entry(replace(settings, platform=plan.platform), Choice(plan, LOCK_NAME))
+            query = Query(replace(settings, platform=plan.platform))
+            # With no word on them, all of the lock's operator packages are meant.
+            is_whole = settings.comes_from("ops", Layer.DEFAULT) and settings.profile != "build"
+            plan = plan if is_whole else query.narrowed(plan)
+            if query.lacking_ops(plan):  # The ordinary flow then warns, or fails under --locked.
+                yield Entry(replace(query.settings, torch=f"=={plan.version}", flavour=plan.flavour))
+            else:
+                yield Entry(query.settings, Choice(plan, LOCK_NAME))
         if not plans:
             yield Entry(settings)
 
@@ -61,7 +68,8 @@ def _locked_plans(settings: Settings, lock: Lock) -> list[Plan]:
     if not plans or not (fitting(settings) or is_narrowed):
         return []  # The ordinary flow then warns, or fails under --locked.
     if settings.flavour is None and settings.comes_from("flavour", *_NARROWING):
-        return list(filter(None, [Query(widened).best_of(plans)]))
+        best = Query(widened).best_of(plans)
+        return [plan for plan in plans if best and plan.without_ops == best.without_ops][:1]
     return plans
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from provisioner.cli.options import binary_file, json_option, settings_options
+from provisioner.cli.options import json_option, named_file, settings_options
 from provisioner.cli.terminal import output_json, show, table, terminal
 from provisioner.report import human_size
 from provisioner.settings import values
@@ -33,7 +33,7 @@ def bundle_command(
 ) -> None:
     """Write a folder that runs anywhere: programs and what they load.
 
-    BINARY is a program, or a plugin or .pt2 model that one of the programs opens.
+    BINARY is a program, or a plugin, a model or a data file that one of the programs opens.
 
     \b
     Examples:
@@ -47,12 +47,14 @@ def bundle_command(
 
     destination = values.path(folder, Path.cwd()).resolve()
     contents = gather(
-        [binary_file(binary) for binary in binaries],
+        [named_file(binary) for binary in binaries],
         [pattern.strip() for pattern in exclude],
         [pattern.strip() for pattern in include],
     )
     files = (
-        {f"lib/{source.name}": source for source in contents.vendor.values()} | contents.own | contents.models
+        {contents.home_of(source): source for source in contents.vendor.values()}
+        | contents.own
+        | contents.models
     )
     sizes = dict(
         sorted(((place, source.stat().st_size) for place, source in files.items()), key=lambda row: -row[1])

@@ -105,7 +105,7 @@ def key_command(versions: tuple[str, ...], **given: Any) -> None:
 
 @cache_command.command("mirror")
 @click.argument("folder", metavar="DIR", type=click.Path())
-@settings_options(("gcc", "archive", *SOURCES, "locked"))
+@settings_options(("ops", "gcc", "archive", *SOURCES, "locked"))
 def mirror_command(folder: str, **given: Any) -> None:
     """Write the locked archives to a folder, for --find-links or a web server.
 

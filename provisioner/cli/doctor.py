@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from provisioner.cli.options import SELECTION, binary_file, json_option, settings_options
+from provisioner.cli.options import SELECTION, json_option, named_file, settings_options
 from provisioner.cli.terminal import output_json, show, table
 from provisioner.settings.model import load_settings
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def doctor_command(binaries: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Explain this host, or what a binary will load and what is wrong.
 
-    BINARY is a program, library, extension or .pt2 model, and is not run. OPENED are the plugins and
+    BINARY is a program, library, extension or model, and is not run. OPENED are the plugins and
     models that it opens. For a wheel, it says whether that fits the installed or the named torch.
     Exits with 1 if there is a fault.
 
@@ -42,7 +42,7 @@ def doctor_command(binaries: tuple[str, ...], as_json: bool, **given: Any) -> No
     auto = machine.describe_auto(settings)
     findings = machine.host_findings(settings, graphics, auto)
     root = wheel = None
-    files = [binary_file(binary) for binary in binaries]
+    files = [named_file(binary) for binary in binaries]
     if any(file.suffix == ".whl" for file in files):
         wheel, found = wheels.examine_wheel(files, settings)
     elif files:

@@ -177,7 +177,7 @@ def _as_json(outcome: flow.Outcome, flags: BuildFlags) -> dict[str, Any]:
         "include_dirs": flags.include_dirs,
         "defines": flags.defines,
         "library_dirs": [flags.library_dir],
-        "libraries": [*flags.torch_libraries, *flags.cuda_libraries],
+        "libraries": [*flags.torch_libraries, *flags.cuda_libraries, *flags.operator_libraries],
         "rpaths": [flags.library_dir] if flags.can_run else [],
         "cflags": flags.compile_args(),
         "ldflags": flags.link_args() if flags.can_run else None,

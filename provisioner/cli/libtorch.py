@@ -31,6 +31,8 @@ def libtorch_command(version: str | None, dry_run: bool, as_json: bool, **given:
     """
     settings = load_settings(with_version(given, version))
     with terminal() as reporter:
+        if settings.ops and settings.profile == "build":
+            reporter.warn("the build profile has nothing that runs, so it takes no operator package.")
         if dry_run:
             choice = flow.choose(settings, reporter, dry_run=True)
             Query(settings).warn_if_unusable(choice.plan, reporter)

@@ -23,6 +23,7 @@ SELECTION = (
     "flavour",
     "profile",
     "groups",
+    "ops",
     "nvcc",
     "gcc",
     "platform",
@@ -72,21 +73,15 @@ def with_version(given: dict[str, Any], version: str | None) -> dict[str, Any]:
     return {**given, "torch": version or given["torch"]}
 
 
-def binary_file(text: str) -> Path:
-    """A program, a shared library, or a zip such as AOTInductor's .pt2."""
+def named_file(text: str) -> Path:
+    """A program may be named as it is run."""
     import shutil
 
     path = values.path(text, Path.cwd())
     if not path.exists() and (on_path := shutil.which(text)):
         path = Path(on_path)
     if not path.is_file():
-        raise UsageError(f"{text} is not a file.", "Name a program or a shared library.")
-    with open(path, "rb") as file:
-        if file.read(4) not in (b"\x7fELF", b"PK\3\4"):
-            raise UsageError(
-                f"{text} is not an ELF file.",
-                "Name a Linux program, a shared library or a .pt2 model, not a script.",
-            )
+        raise UsageError(f"{text} is not a file.", "Name a program, a shared library or a model.")
     return path
 
 
@@ -105,7 +100,7 @@ def _option(name: str, repeated: bool) -> Callable[[F], F]:
         name,
         metavar=option.metavar,
         help=text,
-        multiple=repeated or name in ("find_links", "groups", "prebuilt"),
+        multiple=repeated or name in ("find_links", "groups", "ops", "prebuilt"),
         type=click.Path(readable=False) if "PATH" in option.metavar else None,
         shell_complete=None if "PATH" in option.metavar else complete,
     )

@@ -39,8 +39,16 @@ def outcome_lines(outcome: Outcome) -> list[str]:
         needers = ", ".join(wheel["needed_by"][:3]) + (", ..." if len(wheel["needed_by"]) > 3 else "")
         rows.append((f"pass {wheel['pass']:<3}", f"{wheel['name']} {wheel['version']}", f"for {needers}"))
     lines += [f"  libtorch  {torch['filename']}", *(f"  {line}" for line in table(rows))]
-    if headers := [component_of_project(wheel["name"]) for wheel in wheels if not wheel["pass"]]:
+    operators = outcome.facts[0].operators
+    for_headers = (wheel["name"] for wheel in wheels if not wheel["pass"] and wheel["name"] not in operators)
+    if headers := list(map(component_of_project, for_headers)):
         lines.append(f"  headers   {', '.join(headers)}")
+    for package in _operators_json(outcome.choice.plan, operators):
+        lines.append(f"  ops       {package['name']} {package['version']}: {', '.join(package['libraries'])}")
+        lines += [f"            without {member}, as {why}" for member, why in package["left_out"].items()]
+        lines += ["            A program needs NVIDIA's driver to link and to start"] * package[
+            "needs_driver"
+        ]
     if outcome.flags.cuda_home:
         lines.append(f"  nvcc      {outcome.flags.cuda_home}")
     if outcome.flags.gcc_home:
@@ -65,7 +73,21 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
         "gcc_home": flags.gcc_home,
         "downloaded_bytes": outcome.downloaded_bytes,
         "artifacts": list(artifacts.values()),
+        "ops": _operators_json(flags.plan, outcome.facts[0].operators),
     }
+
+
+def _operators_json(plan: Plan, facts: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    unknown = dict.fromkeys(("libraries", "left_out", "needs_driver"))
+    return [
+        {
+            "name": wheel.name,
+            "version": wheel.version,
+            "filename": wheel.filename,
+            **facts.get(wheel.name, unknown),
+        }
+        for wheel in (package.wheel for package in plan.ops)
+    ]
 
 
 def plan_lines(choice: Choice, settings: Settings) -> list[str]:
@@ -112,6 +134,7 @@ def plan_json(choice: Choice, settings: Settings) -> dict[str, Any]:
         "cuda_home": None,
         "gcc_home": None,
         "downloaded_bytes": 0,
+        "ops": _operators_json(choice.plan, {}),
     }
     return _common(choice, _prefix(choice.plan, settings), settings.profile) | unknown | {"artifacts": files}
 
@@ -133,6 +156,7 @@ def _planned(plan: Plan, settings: Settings) -> dict[Artifact, _Use]:
             )
         elif settings.profile != "build":
             planned[wheel] = _Use.PART_IF_NEEDED
+    planned |= dict.fromkeys(plan.operator_files, _Use.WHOLE)
     planned |= dict.fromkeys(plan.compiler if settings.nvcc else (), _Use.FOR_NVCC)
     planned |= dict.fromkeys(tools.with_gcc(plan).gcc if settings.gcc else (), _Use.FOR_GCC)
     return {file: _Use.LOCAL if file.is_folder else use for file, use in planned.items()}

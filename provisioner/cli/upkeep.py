@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ def list_command(as_json: bool, **given: Any) -> None:
 
 @click.command("verify")
 @click.option("--repair", is_flag=True, help="Restore what is damaged, at the same path.")
-@settings_options(("archive", *SOURCES))
+@settings_options(("ops", "archive", *SOURCES))
 @json_option
 def verify_command(repair: bool, as_json: bool, **given: Any) -> None:
     """Find changed and missing files. Exits with 1 if any remain.
@@ -147,6 +148,13 @@ def prune_command(
     if ci:
         cache, plans = Cache(settings.cache_dir), required_lock(settings, "--ci").plans
         plans = [tools.as_remembered(plan, cache, with_gcc=True) for plan in plans]
+        # A lock also serves requests for fewer of its operator packages.
+        plans += [
+            replace(plan, ops=other.ops)
+            for plan in plans
+            for other in (plan.without_ops, *cache.plans())
+            if {each.wheel.sha256 for each in other.ops} < {each.wheel.sha256 for each in plan.ops}
+        ]
         keep = frozenset(tree.name for plan in plans for tree in cache.trees_of(plan).values())
     with terminal() as reporter:
         pruned = prune(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 from provisioner import libraries
-from provisioner.archive.pt2 import ModelPackage, mismatch
+from provisioner.archive.pt2 import mismatch
 from provisioner.doctor.findings import Finding
 from provisioner.doctor.lean import lean_notes
 from provisioner.doctor.machine import gpu_findings
@@ -16,10 +16,12 @@ from provisioner.elf.linkage import absent_parts, follow_dlopen, is_optional
 from provisioner.elf.loader import Node, Process, Rule
 from provisioner.elf.plugins import lacking_symbols, open_plugin
 from provisioner.elf.reader import dynamic_strings, glibc_needed, uses_cxx11_abi
-from provisioner.elf.stub import is_stub
+from provisioner.elf.stub import is_stand_in, is_stub
 from provisioner.emit.linkers import is_anchored
 from provisioner.errors import UsageError
 from provisioner.model.versions import Identity, dotted, release_numbers
+from provisioner.operators.files import Named
+from provisioner.operators.registered import KEEP_LINKED, idle_libraries, unregistered
 from provisioner.resolve import host
 from provisioner.resolve.host import Graphics
 
@@ -29,7 +31,7 @@ _INSTALL = "Install the package that has it, or add its folder to the rpath."
 
 
 class Examination:
-    def __init__(self, path: Path, library_path: str, opened: Sequence[Path | ModelPackage] = ()) -> None:
+    def __init__(self, path: Path, library_path: str, opened: Named) -> None:
         """`opened` are the plugins and models that the file opens with dlopen."""
         self.process = Process(path, library_path)
         assert self.process.root.elf
@@ -48,12 +50,13 @@ class Examination:
         if self._awaits_import and site:
             self.process = Process(path, library_path, [site / "torch/lib", *site.glob("nvidia/*/lib")])
             self._awaits_import = False
-        self._plugins = [open_plugin(self.process, each) for each in opened if isinstance(each, Path)]
-        self._models = [
-            node for each in opened if not isinstance(each, Path) for node in each.open_in(self.process)
-        ]
+        self._plugins = [open_plugin(self.process, each) for each in opened.binaries]
+        self._models = [node for each in opened.packages for node in each.open_in(self.process)]
+        self._scripts = opened.scripts
         follow_dlopen(self.process)
         self._loaded = [(node, node.path) for node in self.process.nodes if node.path]
+        self._stand_ins = [node.name for node, path in self._loaded if is_stand_in(path)]
+        self._loaded = [(node, path) for node, path in self._loaded if node.name not in self._stand_ins]
         self._strings = cache(dynamic_strings)
         torch = {
             libraries.stem(node.name): path for node, path in self._loaded if libraries.is_torch(node.name)
@@ -70,6 +73,7 @@ class Examination:
             self._missing,
             self._unloaded_wheels,
             self._opened_files,
+            self._operators,
             self._two_libtorches,
             self._strays,
             self._absent_parts,
@@ -126,6 +130,24 @@ class Examination:
                 message = f"{plugin.name} needs {lacking[0]}, which nothing that is loaded defines."
                 yield Finding("missing-symbol", message, "Build it against the program's prefix.")
 
+    def _operators(self) -> Iterator[Finding]:
+        assert self.process.root.elf
+        problems = [problem for script in self._scripts for problem in unregistered(self.process, script)]
+        yield from (Finding("missing-operator", *problem) for problem in problems)
+        for path in idle_libraries(self.process) if self.process.root.elf.interpreter and self._home else ():
+            if not any(str(path) in problem.message for problem in problems):
+                message = (
+                    f"{path} registers operators, and is not linked. Unless {self.process.root.name} opens it"
+                )
+                yield Finding(
+                    "idle-operators", f"{message} with dlopen, --as-needed has dropped it. {KEEP_LINKED}"
+                )
+        if self._stand_ins:
+            names = ", ".join(self._stand_ins)
+            yield Finding(
+                "stand-ins", f"These only let operator packages load, and abort when called: {names}."
+            )
+
     def _wheel_for(self, name: str) -> str | None:
         """The SONAME of these libraries has their CUDA version."""
         return libraries.wheel_for(name, (*release_numbers(name.partition(".so.")[2]), 13)[0])
@@ -138,7 +160,12 @@ class Examination:
         for node, _ in self._loaded:
             for name in filter(libraries.is_torch, node.elf.needed if node.elf else ()):
                 own = next((hit for hit in self.process.search(node, name) if hit[2].holder is node), None)
-                if own and self._home and not _same_file(own[0], self._home / name):
+                if (
+                    own
+                    and self._home
+                    and name not in self._stand_ins
+                    and not _same_file(own[0], self._home / name)
+                ):
                     examples.setdefault(
                         own[0].resolve().parent, f"{libraries.stem(name)}, wanted by {node.name}"
                     )

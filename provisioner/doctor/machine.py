@@ -49,7 +49,8 @@ def describe_settings(settings: Settings) -> dict[str, dict[str, Any]]:
         value = getattr(settings, name)
         if value and option.parse in (values.location, values.locations):
             value = " ".join(map(shown, value if isinstance(value, tuple) else [value]))
-        value = {"flavour": value or "auto", "groups": ",".join(settings.groups)}.get(name, value)
+        spelled = {"groups": ",".join(settings.groups), "ops": " ".join(each.label for each in settings.ops)}
+        value = {"flavour": value or "auto", **spelled}.get(name, value)
         value = values.INSTALLED if name == "torch" and settings.installed else value
         described[option.key] = {
             "value": None if value == "" else value,

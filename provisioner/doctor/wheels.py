@@ -16,7 +16,7 @@ from packaging.version import InvalidVersion, Version
 
 from provisioner import libraries
 from provisioner.doctor.findings import Finding
-from provisioner.elf.reader import dynamic_strings
+from provisioner.elf.reader import dynamic_strings, is_elf
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.fit.facts import WheelFacts
 from provisioner.fit.judge import judge
@@ -112,17 +112,11 @@ def _installed_extension(distribution: importlib.metadata.Distribution) -> Wheel
         or libraries.component_of_project(distribution.name) in libraries.COMPONENTS
     ):
         return None
-    files = {name: path for name in names if _is_elf(path := Path(str(distribution.locate_file(name))))}
+    files = {name: path for name in names if is_elf(path := Path(str(distribution.locate_file(name))))}
     if not any(_USES_TORCH.search(dynamic_strings(path)) for path in files.values()):
         return None
     metadata = (distribution.read_text("METADATA") or "").encode()
     return WheelFacts(Version(distribution.version)).with_metadata(metadata).with_files(files.items())
-
-
-def _is_elf(path: Path) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(4) == b"\x7fELF"
-    return False
 
 
 def _rebuilding(distribution: importlib.metadata.Distribution, version: Version, python: str) -> str:

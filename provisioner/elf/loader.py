@@ -134,7 +134,7 @@ class Process:
     def _candidates(self, requester: Node, name: str) -> Iterator[tuple[Path, Route]]:
         assert requester.elf and self.root.elf
         if "/" in name:
-            yield self._expand(name, requester), Route(Rule.PATH)
+            yield self.folder_of(name, requester), Route(Rule.PATH)
             return
         if (interpreter := self.root.elf.interpreter) and os.path.basename(interpreter) == name:
             yield Path(interpreter), Route(Rule.INTERPRETER)
@@ -143,18 +143,19 @@ class Process:
         if requester.elf.runpath is None:
             for holder in requester.ancestry:
                 for folder in holder.elf.rpath if holder.elf and holder.elf.runpath is None else ():
-                    yield self._expand(folder, holder) / name, Route(Rule.RPATH, holder)
+                    yield self.folder_of(folder, holder) / name, Route(Rule.RPATH, holder)
         for folder in self._library_path:
-            yield self._expand(folder, self.root) / name, Route(Rule.LIBRARY_PATH)
+            yield self.folder_of(folder, self.root) / name, Route(Rule.LIBRARY_PATH)
         for folder in requester.elf.runpath or ():
-            yield self._expand(folder, requester) / name, Route(Rule.RUNPATH, requester)
+            yield self.folder_of(folder, requester) / name, Route(Rule.RUNPATH, requester)
         for path in self._system_cache.get(name, ()):
             yield Path(path), Route(Rule.CACHE)
         triplet = _TRIPLETS.get(self._machine, "")
         for folder in (f"/lib/{triplet}", f"/usr/lib/{triplet}", "/lib64", "/usr/lib64", "/lib", "/usr/lib"):
             yield Path(folder, name), Route(Rule.DEFAULT)
 
-    def _expand(self, folder: str, holder: Node) -> Path:
+    def folder_of(self, folder: str, holder: Node) -> Path:
+        """What an entry of a search path means."""
         assert holder.path
         multiarch = f"lib/{_TRIPLETS.get(self._machine, '')}"
         tokens = {

@@ -7,7 +7,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +33,12 @@ class Elf:
     # Where the dynamic string table lies in the file: offset and size.
     strings: tuple[int, int] = (0, 0)
     executable_stack: bool = False
+
+
+def is_elf(path: Path) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(4) == b"\x7fELF"
+    return False
 
 
 def read_elf(path: Path) -> Elf:

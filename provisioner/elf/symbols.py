@@ -12,7 +12,7 @@ from provisioner.elf.reader import malformed
 from provisioner.elf.sections import reading_sections
 
 _WEAK_BINDING, _WEAK_VERSION, _BASE_VERSION, _HIDDEN = 2, 2, 1, 0x8000
-_DATA_KINDS = (1, 6)  # STT_OBJECT, STT_TLS
+_OBJECT, _TLS = 1, 6
 _DYNSYM, _VERDEF, _VERNEED, _VERSYM = 11, 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
 _SYMBOL = struct.Struct("<IBxH16x")
 
@@ -21,6 +21,7 @@ class Symbol(NamedTuple):
     name: str
     version: str | None = None
     is_data: bool = False
+    is_thread_local: bool = False
 
 
 class Symbols:
@@ -76,7 +77,9 @@ class Symbols:
             binding = info >> 4
             is_wanted = bool(section) == defined and binding and (defined or binding != _WEAK_BINDING)
             if is_wanted and not version & _HIDDEN and (name := self._name(at)) not in self.defined_versions:
-                yield Symbol(name, self._version_names.get(version), info & 15 in _DATA_KINDS)
+                yield Symbol(
+                    name, self._version_names.get(version), info & 15 in (_OBJECT, _TLS), info & 15 == _TLS
+                )
 
     def _name(self, at: int) -> str:
         end = self._strings.find(b"\0", at)

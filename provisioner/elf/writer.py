@@ -14,6 +14,7 @@ from provisioner.elf.symbols import Symbol
 from provisioner.model.platform import Platform
 
 _HEADER, _SEGMENT, _SECTION, _SYMBOL, _TAG, _PAGE = 64, 56, 64, 24, 16, 0x10000
+_VARIABLE_BYTES = 4096  # An import does not say how large a variable is.
 _HASH: Callable[[str], int] = ELFHashTable.elf_hash
 
 
@@ -33,6 +34,7 @@ _SECTIONS = {
     ".gnu.version": _Section(0x6FFFFFFF, 2, 3, 2),
     ".gnu.version_d": _Section(0x6FFFFFFD, 2, 1),
     ".dynamic": _Section(6, 3, 1, _TAG),
+    ".data": _Section(1, 3),
     ".shstrtab": _Section(3, 0),
 }
 
@@ -50,12 +52,16 @@ def aborting_library(
     *,
     versions: Sequence[str] = (),
     on_load: str | None = None,
+    needed: Sequence[str] = (),
+    rpath: str | None = None,
     mark: bytes = b"libtorch-provisioner replacement",
 ) -> bytes:
-    """With a message `on_load`, it aborts as it is opened."""
+    """With a message `on_load`, it aborts as it is opened. A symbol that is data gets zeros."""
     symbols = sorted(messages, key=lambda symbol: symbol.name)
     versions = list(dict.fromkeys([*versions, *(symbol.version for symbol in symbols if symbol.version)]))
-    strings, at = _string_table([soname, mark.decode(), *versions, *(symbol.name for symbol in symbols)])
+    texts = [soname, mark.decode(), *needed, *filter(None, [rpath]), *versions]
+    strings, at = _string_table([*texts, *(symbol.name for symbol in symbols)])
+    variables = [symbol for symbol in symbols if symbol.is_data]
     code, entries = _code(platform, [*messages.values(), *filter(None, [on_load])])
     file, places = bytearray(_HEADER + 4 * _SEGMENT), {}
 
@@ -68,12 +74,11 @@ def aborting_library(
     # DT_SONAME, DT_STRTAB, DT_STRSZ, DT_SYMENT
     tags = [(14, at[soname]), (5, add(".dynstr", strings)), (10, len(strings)), (11, _SYMBOL)]
     code_at = add(".text", code)
-    # Global functions in section 2.
-    rows = (
-        struct.pack("<IBxHQQ", at[each.name], 0x12, 2, code_at + entries[messages[each]], ENTRY_BYTES)
-        for each in symbols
-    )
-    tags.append((6, add(".dynsym", bytes(_SYMBOL) + b"".join(rows))))  # DT_SYMTAB
+    tags += [
+        *((1, at[name]) for name in needed),
+        *([(15, at[rpath])] if rpath else []),
+    ]  # DT_NEEDED, DT_RPATH
+    tags.append((6, add(".dynsym", bytes(_SYMBOL * (len(symbols) + 1)))))  # DT_SYMTAB
     tags.append((4, add(".hash", _hash_table([symbol.name for symbol in symbols]))))  # DT_HASH
     if versions:
         numbers = [0, *(versions.index(symbol.version) + 2 if symbol.version else 1 for symbol in symbols)]
@@ -85,6 +90,18 @@ def aborting_library(
     if on_load:
         tags.append((12, code_at + entries[on_load]))  # DT_INIT
     dynamic_at = add(".dynamic", b"".join(struct.pack("<qQ", *tag) for tag in (*tags, (0, 0))))
+    zeros_at = add(".data", bytes(_VARIABLE_BYTES * len(variables))) if variables else 0
+    for number, symbol in enumerate(symbols, 1):
+        row = 0x12, 2, code_at + entries[messages[symbol]], ENTRY_BYTES  # A global function in section 2.
+        if symbol.is_data:
+            row = (
+                0x11,
+                len(places),
+                zeros_at + _PAGE + _VARIABLE_BYTES * variables.index(symbol),
+                _VARIABLE_BYTES,
+            )
+        struct.pack_into("<IBxHQQ", file, places[".dynsym"][0] + _SYMBOL * number, at[symbol.name], *row)
+    writable_bytes = len(file) - dynamic_at
     names, name_at = _string_table(list(_SECTIONS))
     add(".shstrtab", names)
     file.extend(bytes(-len(file) % 8))
@@ -101,11 +118,11 @@ def aborting_library(
             )
         )
 
-    # The loader writes to the dynamic section, so that is mapped a second time, a page further on.
+    # The loader writes to the dynamic section, so that and the data are mapped a second time, a page further on.
     dynamic = dynamic_at, dynamic_at + _PAGE, places[".dynamic"][1]
     segments = (
         _segment(1, 5, 0, 0, dynamic_at, _PAGE),  # PT_LOAD
-        _segment(1, 6, *dynamic, _PAGE),
+        _segment(1, 6, *dynamic[:2], writable_bytes, _PAGE),
         _segment(2, 6, *dynamic, 8),  # PT_DYNAMIC
         _segment(0x6474E551, 6, 0, 0, 0, 16),  # PT_GNU_STACK: without it, the stack would be executable
     )

@@ -27,7 +27,11 @@ def package_files(flags: BuildFlags) -> dict[str, str]:
         "_torch_cuda_home": [flags.cuda_home] if flags.cuda_home else [],
         "_torch_listed": _spelled(listed()) if flags.cuda_home else [],
     }
-    return {CONFIG: _package(flags, of_this_run), VERSION: version_file(flags)}
+    return {
+        CONFIG: _package(flags, of_this_run),
+        VERSION: version_file(flags.plan.version),
+        **operator_files(flags),
+    }
 
 
 def file_for_prefix(flags: BuildFlags) -> str:
@@ -35,13 +39,26 @@ def file_for_prefix(flags: BuildFlags) -> str:
     return _package(flags, {"_torch_is_in_prefix": ["TRUE"], "_torch_cuda_home": [], "_torch_listed": []})
 
 
-def version_file(flags: BuildFlags) -> str:
-    return _settings({"PACKAGE_VERSION": [flags.plan.version]}) + template("version")
+def version_file(version: str) -> str:
+    return _settings({"PACKAGE_VERSION": [version]}) + template("version")
+
+
+def operator_files(flags: BuildFlags) -> dict[str, str]:
+    """For find_package(TorchScatter), (torch_scatter) and (torch-scatter) alike."""
+    files = {}
+    for wheel in (package.wheel for package in flags.plan.ops):
+        for name in (wheel.name.replace("-", between) for between in ("", "_", "-")):
+            start = f"share/cmake/{name}/{name}-config"
+            files[f"{start}.cmake"] = _settings({"_torch_package": [wheel.name]}) + template("operators")
+            files[f"{start}-version.cmake"] = version_file(wheel.version)
+    return files
 
 
 def preload_file(flags: BuildFlags, hooks: Path) -> str:
     """For `cmake -C`, `--toolchain` or include()."""
     entries = {"Torch_DIR": ("PATH", hooks / "share/cmake/Torch")}
+    if flags.plan.ops:  # The project may spell their names in any way, so no NAME_DIR can be set.
+        entries["CMAKE_SYSTEM_PREFIX_PATH"] = "PATH", hooks
     if flags.cuda_home:
         entries["CMAKE_CUDA_COMPILER"] = "FILEPATH", flags.cuda_home / "bin/nvcc"
         entries["CUDAToolkit_ROOT"] = "PATH", flags.cuda_home
@@ -68,6 +85,7 @@ def _package(flags: BuildFlags, more: Variables) -> str:
         "_torch_defines": flags.defines,
         "_torch_standard": [flags.cxx_standard],
         "_torch_libraries": flags.torch_libraries,
+        "_torch_operators": [package.wheel.name for package in flags.plan.ops],
         "_torch_cuda_libraries": flags.cuda_libraries,
         "_torch_keep": linker.keep_args(flags.kept_libraries if can_run else flags.torch_libraries),
         # CMake puts the library folder in place of these marks.

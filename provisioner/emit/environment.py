@@ -62,7 +62,7 @@ def as_variables(settings: Settings, *, from_file: bool = False) -> dict[str, st
                 value = value[2:].removesuffix(".*")
             value = "installed" if name == "torch" and settings.installed else value
             words = value if isinstance(value, tuple) else [int(value) if isinstance(value, bool) else value]
-            empty = {"torch": "latest", "groups": ","}.get(
+            empty = {"torch": "latest", "groups": ",", "ops": ","}.get(
                 name, ""
             )  # An empty variable would count as unset.
             variables[option.variable] = "auto" if value is None else " ".join(map(str, words)) or empty

@@ -49,6 +49,10 @@ class BuildFlags:
     def can_run(self) -> bool:
         return self.profile != "build"
 
+    @property
+    def operator_libraries(self) -> tuple[str, ...]:
+        return _operator_libraries(self.plan)
+
     def compile_args(self) -> list[str]:
         includes = (f"-I{folder}" for folder in self.include_dirs)
         return [f"-std=c++{self.cxx_standard}", *(f"-D{define}" for define in self.defines), *includes]
@@ -110,10 +114,14 @@ def build_flags(
         tuple(includes),
         tuple(abi),
         torch,
-        (*torch, *_shadowable(facts, torch)),
+        (*torch, *_shadowable(facts, torch), *_operator_libraries(plan)),
         tuple(offered),
         {libraries.stem(name): folder for name, folder in facts.site_folders.items()},
     )
+
+
+def _operator_libraries(plan: Plan) -> tuple[str, ...]:
+    return tuple(libraries.of_operators(package.wheel.name) for package in plan.ops)
 
 
 def _shadowable(facts: Facts, roots: tuple[str, ...]) -> list[str]:

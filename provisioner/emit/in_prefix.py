@@ -11,7 +11,7 @@ from provisioner.report import Reporter
 from provisioner.store.cache import Cache
 
 # Raise it whenever the package changes. A prefix never goes back to a lower one, so releases can share a cache.
-REVISION = 5
+REVISION = 6
 
 _PACKAGE = "share/cmake/Torch/provision.cmake"
 # The manifest ends with it. An earlier release's repair writes a manifest without it, so all is done again.
@@ -78,6 +78,8 @@ def _install(flags: BuildFlags, scratch: Path) -> None:
             archive.files[kept] = archive.files[cmake.CONFIG]  # As recorded, so that damage still shows.
     tree.put(_PACKAGE, os.fsencode(cmake.file_for_prefix(flags)), own)
     if not tree.owner_of(cmake.VERSION):
-        tree.put(cmake.VERSION, cmake.version_file(flags).encode(), own)
+        tree.put(cmake.VERSION, cmake.version_file(flags.plan.version).encode(), own)
+    for path, text in cmake.operator_files(flags).items():
+        tree.put(path, text.encode(), own)
     tree.put(cmake.CONFIG, forwarder, archive)
     tree.finish({_KEY: REVISION})

@@ -130,13 +130,15 @@ class WheelFacts:
         return replace(self, requires=requires, requires_python=fields.get("requires_python"))
 
     def with_files(self, files: Iterable[tuple[str, Path]]) -> WheelFacts:
+        return replace(self, binaries=self.binaries_among(files))
+
+    @staticmethod
+    def binaries_among(files: Iterable[tuple[str, Path]]) -> dict[str, Binary]:
         """Of these ELF files, those that the loader can load. Others are a GPU's code, or objects."""
         found = ((name, path, read_elf(path)) for name, path in files)
-        return replace(
-            self, binaries={name: Binary.at(path, elf) for name, path, elf in found if elf.strings[1]}
-        )
+        return {name: Binary.at(path, elf) for name, path, elf in found if elf.strings[1]}
 
-    def with_contents(self, wheel: Path, scratch: Path) -> WheelFacts:
+    def with_contents(self, wheel: Path, scratch: Path, filename: str | None = None) -> WheelFacts:
         """Its ELF files are unpacked into `scratch`, under names of our own."""
         try:
             with zipfile.ZipFile(wheel) as archive:
@@ -150,7 +152,7 @@ class WheelFacts:
                     or len(members) > limits.MEMBERS
                 ):
                     raise ValueError("it has no metadata, or is past our limits")
-                _require_own_name(wheel.name, text := archive.read(metadata[0]))
+                _require_own_name(filename or wheel.name, text := archive.read(metadata[0]))
                 files: dict[str, Path] = {}
                 named: set[str] = set()
                 for member in members:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -43,12 +43,30 @@ def judge(wheel: WheelFacts, target: Target, linkage: Linkage = _NOTHING_LINKED)
     return Verdict("fits", "it keeps to torch's stable ABI", unchecked)
 
 
-def torch_specifier(wheel: WheelFacts, target: Target) -> SpecifierSet:
+def may_name(wheel: WheelFacts, version: str, markers: Mapping[str, str], *, unless_said: bool) -> bool:
+    """Whether its label and its requirements leave it a chance to fit this version, whatever its binaries are.
+
+    With `unless_said`, so does a wheel that says nothing of torch.
+    """
+    label, specifier, minor = wheel.label.torch, torch_specifier(wheel, markers), release_numbers(version)[:2]
+    public = SpecifierSet(",".join(str(each).replace("===", "==").partition("+")[0] for each in specifier))
+    if not public.contains(version, True) or (label and label != minor and (label > minor or not specifier)):
+        return wheel.requires is None and bool(label and label < minor)
+    is_silent = (
+        wheel.requires is not None
+        and not label
+        and public.contains("2.0", True)
+        and public.contains("2.1", True)
+    )
+    return unless_said or not is_silent
+
+
+def torch_specifier(wheel: WheelFacts, markers: Mapping[str, str]) -> SpecifierSet:
     specifier = SpecifierSet()
     for each in wheel.requires or ():
         with suppress(ValueError):  # A marker that means nothing.
             if each.name.lower() == "torch" and (
-                not each.marker or each.marker.evaluate({**target.markers, "extra": ""})
+                not each.marker or each.marker.evaluate({**markers, "extra": ""})
             ):
                 specifier &= each.specifier
     return specifier
@@ -75,7 +93,7 @@ def _by_metadata(wheel: WheelFacts, target: Target) -> Iterator[str]:
     with suppress(InvalidSpecifier):
         if not SpecifierSet(wheel.requires_python or "").contains(python, True):
             yield f"it requires Python {wheel.requires_python}"
-    specifier = torch_specifier(wheel, target)
+    specifier = torch_specifier(wheel, target.markers)
     if not any(specifier.contains(spelling, True) for spelling in target.spellings):
         yield f"it requires torch{specifier}"
     if wheel.requires is not None and wheel.label.torch not in (None, _minor(target)) and not specifier:
@@ -118,7 +136,7 @@ def _doubts(wheel: WheelFacts, target: Target) -> Iterator[str]:
         # Its symbols prove nothing, since a class's layout can change under the same names.
         if any(each.uses_classes for each in binaries) or not any(each.uses_c_functions for each in binaries):
             yield "it neither names the torch that it was built for nor keeps to the stable ABI"
-        elif not wheel.label.torch and torch_specifier(wheel, target).contains("2.0", True):
+        elif not wheel.label.torch and torch_specifier(wheel, target.markers).contains("2.0", True):
             yield "it keeps to the stable ABI, but does not say from which torch on"
     if target.flavour.is_cuda and not wheel.code and wheel.label.cuda != target.flavour.version:
         yield f"it has no GPU code, and its label does not name {target.flavour}"
@@ -126,7 +144,7 @@ def _doubts(wheel: WheelFacts, target: Target) -> Iterator[str]:
 
 def _names_minor(wheel: WheelFacts, target: Target) -> bool:
     """By its label, or by a requirement that allows no other minor version."""
-    (major, minor), specifier = _minor(target), torch_specifier(wheel, target)
+    (major, minor), specifier = _minor(target), torch_specifier(wheel, target.markers)
     others = [
         Version(f"{major}.{other}.{patch}")
         for other in range(minor + 20)

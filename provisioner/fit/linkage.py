@@ -153,5 +153,9 @@ def _rpath_of(name: str, binary: Binary) -> Iterator[str]:
             yield posixpath.normpath(f"/{posixpath.dirname(name)}{relative[1] or ''}").lstrip("/")
 
 
+def is_torchs_to_define(symbol: Symbol) -> bool:
+    return any(pattern.match(symbol.name) for pattern in (CLASSES, C_FUNCTIONS))
+
+
 def _is_ours_to_find(symbol: Symbol) -> bool:
     return not _ELSEWHERE.match(symbol.name) and not _SYSTEMS_VERSION.match(symbol.version or "")

@@ -11,10 +11,12 @@ from packaging.tags import Tag
 from provisioner.elf.reader import dynamic_strings, uses_cxx11_abi
 from provisioner.fit.linkage import Libraries
 from provisioner.model.flavour import Flavour
+from provisioner.model.plan import Plan
 from provisioner.model.versions import likely_cxx11_abi
 from provisioner.resolve.host import host_platform
+from provisioner.resolve.pins import ANY_PYTHON
 from provisioner.resolve.releases import usual_index_flavour
-from provisioner.settings.unpacked import torch_among
+from provisioner.settings.unpacked import UnpackedTorch, torch_among
 from provisioner.store.cache import Cache
 from provisioner.toolchain.interpreter import Interpreter
 
@@ -53,12 +55,7 @@ def find_target(
             if (plan.version, plan.flavour, plan.platform) == (version, flavour, platform)
         )
         folders = [tree / "lib" for plan in plans if cache.whole(tree := cache.tree(plan, "full"), plan)][:1]
-    abi = (
-        uses_cxx11_abi(dynamic_strings(c10))
-        if folders and (c10 := folders[0] / "libc10.so").exists()
-        else None
-    )
-    abi = likely_cxx11_abi(version, flavour) if abi is None else abi
+    abi = _abi_in(folders, likely_cxx11_abi(version, flavour))
     target = Target(
         version,
         flavour,
@@ -70,3 +67,25 @@ def find_target(
         spellings,
     )
     return target, Libraries(folders, python.program)
+
+
+def target_without_host(plan: Plan, unpacked: UnpackedTorch | None) -> Target:
+    """For libraries that run with no Python, on whichever GPU."""
+    flavours = [plan.flavour, *filter(None, [plan.cut_from])]
+    likely = "cxx11-abi" in plan.torch.filename or likely_cxx11_abi(plan.version, flavours[-1])
+    return Target(
+        plan.version,
+        plan.flavour,
+        _abi_in([unpacked.path / "lib"] if unpacked else [], likely),
+        [],
+        plan.platform.processor.elf_name,
+        [],
+        plan.platform.markers | ANY_PYTHON,
+        [plan.version, *(f"{plan.version}+{flavour}" for flavour in flavours)],
+    )
+
+
+def _abi_in(folders: list[Path], otherwise: bool) -> bool:
+    c10 = folders[0] / "libc10.so" if folders else None
+    abi = uses_cxx11_abi(dynamic_strings(c10)) if c10 and c10.exists() else None
+    return otherwise if abi is None else abi

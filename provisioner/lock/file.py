@@ -8,14 +8,14 @@ from typing import Any
 
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.model.flavour import Flavour
-from provisioner.model.plan import Artifact, Plan
+from provisioner.model.plan import Artifact, OperatorPackage, Plan
 from provisioner.model.platform import Platform
 from provisioner.model.versions import release_numbers
 from provisioner.settings import values
 from provisioner.settings.model import Settings
 from provisioner.settings.toml import read_toml
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = "# Written by `provision lock`. Commit it; `provision lock --upgrade` moves it.\n"
 _REWRITE = "Restore it from version control, or delete it and run `provision lock`."
 
@@ -31,11 +31,16 @@ class Lock:
             self.requests, key=lambda plan: (release_numbers(plan.version), str(plan), plan.torch.filename)
         )
 
+    @property
+    def format(self) -> int:
+        """The lowest that holds it all. Releases that know only format 1 would drop the operator packages."""
+        return 2 if any(plan.ops for plan in self.requests) else 1
+
     def to_text(self) -> str:
         import tomli_w
 
         plans = self.plans
-        sections = [tomli_w.dumps({"format": FORMAT})]
+        sections = [tomli_w.dumps({"format": self.format})]
         sections += [f"[[build]]\n{tomli_w.dumps(_build_table(plan, self.requests[plan]))}" for plan in plans]
         files = {artifact.filename: artifact for plan in plans for artifact in plan.artifacts}
         sections += [f"[[file]]\n{tomli_w.dumps(_file_table(files[name]))}" for name in sorted(files)]
@@ -56,8 +61,8 @@ def read_lock(path: Path) -> Lock | None:
             "Upgrade libtorch-provisioner.",
         )
     try:
-        if version != FORMAT:
-            raise ValueError("it does not say `format = 1`")
+        if version not in (1, 2):
+            raise ValueError("it does not say `format = 1` or `format = 2`")
         files = {table["filename"]: _artifact(table) for table in document["file"]}
         if len(files) != len(document["file"]):
             raise ValueError("it lists a file twice")
@@ -87,6 +92,7 @@ def _build_table(plan: Plan, requested: set[str]) -> dict[str, object]:
         "wheels": [wheel.filename for wheel in plan.wheels],
         "compiler": [part.filename for part in plan.compiler],
         "gcc": [part.filename for part in plan.gcc],
+        "ops": [[file.filename for file in package.artifacts] for package in plan.ops],
         "unpinned": list(plan.unpinned),
         "unavailable": list(plan.unavailable),
     }
@@ -117,4 +123,5 @@ def _plan(table: dict[str, Any], files: dict[str, Artifact]) -> Plan:
         tuple(map(str, table.get("unpinned", ()))),
         tuple(files[name] for name in table["extras"]) if "extras" in table else None,
         tuple(files[name] for name in table.get("gcc", ())),
+        tuple(OperatorPackage.of(files[name] for name in names) for names in table.get("ops", ())),
     )

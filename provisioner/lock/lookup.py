@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from provisioner.errors import ProvisionError
 from provisioner.lock.file import Lock, read_lock, required_lock
+from provisioner.model.plan import Plan
 from provisioner.report import Reporter
 from provisioner.resolve.query import Choice, Query
 from provisioner.settings.model import LOCK_NAME, Settings
+from provisioner.store.cache import Cache
 
 
 def project_lock(settings: Settings) -> Lock | None:
@@ -21,7 +25,7 @@ def from_lock(query: Query, reporter: Reporter) -> Choice | None:
     if plan := query.best_of(lock.plans):
         if settings.upgrade:
             reporter.warn(f"{LOCK_NAME} decides, not --upgrade. `provision lock --upgrade` moves it.")
-        return Choice(plan, LOCK_NAME)
+        return Choice(_with_unlocked_ops(query, plan, reporter), LOCK_NAME)
     source = "" if settings.source == "auto" else f" from --source {settings.source}"
     asked = f"{query} from --archive" if settings.archive else f"{query}{source}"
     problem = f"{settings.lock_path} has no {asked}; it has {', '.join(map(str, lock.plans))}."
@@ -31,3 +35,20 @@ def from_lock(query: Query, reporter: Reporter) -> Choice | None:
         )
     reporter.warn(f"{problem} Going on without it.")
     return None
+
+
+def _with_unlocked_ops(query: Query, plan: Plan, reporter: Reporter) -> Plan:
+    """The lock's torch holds, with the packages that the cache remembers for it. Else the plan lacks them."""
+    settings, lacking = query.settings, query.lacking_ops(plan)
+    if not lacking:
+        return plan
+    names = " and no ".join(each.label + " with these contents" * bool(each.wheel) for each in lacking)
+    problem = f"{settings.lock_path} has no {names} for torch {plan}."
+    if settings.locked:
+        raise ProvisionError(
+            problem, "Run `provision lock --no-locked` with these settings, or drop --locked."
+        )
+    reporter.warn(f"{problem} Going on with its torch; `provision lock` adds the rest.")
+    may_recall = settings.offline or not settings.upgrade
+    known = Cache(settings.cache_dir).recall(query.key_beside(plan)) if may_recall else None
+    return replace(plan, ops=known.ops) if known else plan

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +11,20 @@ from provisioner.errors import IntegrityError, NetworkError, ProvisionError, Usa
 from provisioner.lock.file import Lock
 from provisioner.lock.lookup import project_lock
 from provisioner.model.plan import Artifact, Plan
+from provisioner.operators.choose import with_operators
 from provisioner.report import Reporter
 from provisioner.resolve import tools
-from provisioner.resolve.query import Query
+from provisioner.resolve.query import Choice, Query
 from provisioner.resolve.resolver import Resolver
 from provisioner.settings.matrix import BUILD_AXES, possible
-from provisioner.settings.model import Layer, Origin, Settings
+from provisioner.settings.model import LOCK_NAME, Layer, Origin, Settings
 from provisioner.sources.archives import Archives
 from provisioner.sources.connect import connect
 
 
 def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
     """A build that the present lock has stays as it is, unless `upgrade` is set. Under `locked` it is only checked."""
-    asked = list(map(_concrete, asked))
+    asked = [replace(_concrete(each), profile="full") for each in asked]  # A lock serves every profile.
     first = asked[0]
     if first.locked and first.upgrade:
         raise UsageError(
@@ -30,14 +32,18 @@ def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
         )
     old = project_lock(first)
     requests: dict[Plan, set[str]] = {}
-    pending = []
+    pending: list[tuple[Query, Choice | None]] = []
     for settings in _carried_over(asked, old) if old else asked:
-        if plan := Query(settings).best_of(old.plans) if old and not first.upgrade else None:
+        query = Query(settings)
+        plan = query.best_of(old.plans) if old and not first.upgrade else None
+        if plan and not query.lacking_ops(plan):
             requests.setdefault(plan, set()).add(settings.torch)
         else:
-            pending.append(settings)
+            pending.append((query, Choice(plan, LOCK_NAME) if plan else None))
     if pending and first.locked:
-        lacking = " and no ".join(str(Query(settings)) for settings in pending)
+        lacking = " and no ".join(
+            " with ".join([str(query), *(each.label for each in query.ops)]) for query, _ in pending
+        )
         raise ProvisionError(f"{first.lock_path} has no {lacking}.", "Run `provision lock --no-locked`.")
     if old and first.locked:
         return old
@@ -57,9 +63,12 @@ def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
                     archives.workers.resume()
                     break
                 requests[whole] = requests.pop(plan)
-            for query in map(Query, pending):
+            for query, kept in pending:
                 resolver = Resolver(query, catalog)
-                plan = resolver.with_extras(resolver.resolve().plan)
+                choice = (
+                    with_operators(query, catalog, archives, kept, None) if query.ops else resolver.resolve()
+                )
+                plan = resolver.with_extras(choice.plan)
                 query.warn_if_auto_gave_cpu(plan, reporter)
                 if plan.unavailable:
                     reporter.warn(f"no source has {', '.join(plan.unavailable)}, which torch {plan} pins.")
@@ -69,7 +78,15 @@ def make_lock(asked: list[Settings], reporter: Reporter) -> Lock:
     for plan, specifiers in requests.items():
         final = tools.with_gcc(plan) if pins_gcc and plan.platform.system.is_gnu else replace(plan, gcc=())
         lock.setdefault(final, set()).update(specifiers)
+    if dropped := _operator_names(old.plans if old else ()) - _operator_names(lock):
+        reporter.warn(
+            f"the setting ops does not name {', '.join(sorted(dropped))}, so the lock no longer has that."
+        )
     return Lock(lock)
+
+
+def _operator_names(plans: Iterable[Plan]) -> set[str]:
+    return {package.wheel.name for plan in plans for package in plan.ops}
 
 
 def _concrete(settings: Settings) -> Settings:

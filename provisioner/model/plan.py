@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -85,6 +86,22 @@ class Artifact:
 
 
 @dataclass(frozen=True)
+class OperatorPackage:
+    wheel: Artifact
+    # NVIDIA's wheels that it needs and torch does not.
+    companions: tuple[Artifact, ...] = ()
+
+    @property
+    def artifacts(self) -> tuple[Artifact, ...]:
+        return self.wheel, *self.companions
+
+    @classmethod
+    def of(cls, artifacts: Iterable[Artifact]) -> OperatorPackage:
+        wheel, *companions = artifacts
+        return cls(wheel, tuple(companions))
+
+
+@dataclass(frozen=True)
 class Plan:
     """One build: its libtorch archive, every NVIDIA wheel that may go with it, and its compiler."""
 
@@ -103,6 +120,7 @@ class Plan:
     extras: tuple[Artifact, ...] | None = None
     # The host compiler's packages, likewise.
     gcc: tuple[Artifact, ...] = ()
+    ops: tuple[OperatorPackage, ...] = ()  # sorted by name
 
     def __post_init__(self) -> None:
         _require(
@@ -118,9 +136,16 @@ class Plan:
 
     @property
     def artifacts(self) -> tuple[Artifact, ...]:
-        return tuple(
-            dict.fromkeys((self.torch, *self.wheels, *self.compiler, *(self.extras or ()), *self.gcc))
-        )
+        tools = (*self.compiler, *(self.extras or ()), *self.gcc)
+        return tuple(dict.fromkeys((self.torch, *self.wheels, *tools, *self.operator_files)))
+
+    @property
+    def operator_files(self) -> tuple[Artifact, ...]:
+        return tuple(dict.fromkeys(file for package in self.ops for file in package.artifacts))
+
+    @property
+    def without_ops(self) -> Plan:
+        return replace(self, ops=())
 
     @property
     def library_wheels(self) -> tuple[Artifact, ...]:
@@ -130,7 +155,7 @@ class Plan:
 
     def prefix_name(self, profile: str) -> str:
         """Users' binaries carry this name in their rpath: what goes into it can never change."""
-        content = _fingerprint((self.torch, *self.wheels))
+        content = _fingerprint((self.torch, *self.wheels, *self.operator_files * (profile != "build")))
         return f"{self.version}-{self.flavour}-{self.platform}-{profile}-{content}"
 
     def tree_name(self, kind: str) -> str:
@@ -150,11 +175,13 @@ class Plan:
             compiler=tuple(new[part] for part in self.compiler),
             extras=self.extras and tuple(new[wheel] for wheel in self.extras),
             gcc=tuple(new[part] for part in self.gcc),
+            ops=tuple(OperatorPackage.of(new[file] for file in each.artifacts) for each in self.ops),
         )
 
     def to_json(self) -> dict[str, Any]:
         names = {"flavour": str(self.flavour), "platform": str(self.platform)}
-        return asdict(self) | names | {"cut_from": self.cut_from and str(self.cut_from)}
+        ops = [list(map(asdict, package.artifacts)) for package in self.ops]
+        return asdict(self) | names | {"cut_from": self.cut_from and str(self.cut_from), "ops": ops}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:
@@ -170,6 +197,7 @@ class Plan:
             tuple(data["unpinned"]),
             None if data.get("extras") is None else tuple(map(Artifact.from_json, data["extras"])),
             tuple(map(Artifact.from_json, data.get("gcc", ()))),
+            tuple(OperatorPackage.of(map(Artifact.from_json, files)) for files in data.get("ops", ())),
         )
 
 

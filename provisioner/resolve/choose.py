@@ -53,7 +53,7 @@ class Chooser:
             indexed = self.index_wheels()
             if pick := self._first_among(indexed, self._versions(indexed)[:1]):
                 return pick
-        for version in self._candidate_versions():
+        for version in self.candidate_versions():
             if pick := self._build_of(version):
                 return pick
         return None
@@ -103,7 +103,7 @@ class Chooser:
             version for version in versions if values.allows(self._query.specifier, version)
         )
 
-    def _candidate_versions(self) -> list[str]:
+    def candidate_versions(self) -> list[str]:
         if self._exact:
             return [self._exact]
         wheels = self.index_wheels()

@@ -22,6 +22,8 @@ from provisioner.sources.catalog import Catalog
 from provisioner.sources.offers import Offer, preferred
 
 TOOLKIT = "cuda-toolkit"
+# For markers, so that no answer depends on the Python that runs us.
+ANY_PYTHON = {"python_version": "3.12", "python_full_version": "3.12.0"}
 _CONDA_TABLE = Path(__file__).with_name("conda_nvcc.toml")
 # Torch pins none of these. They are versioned like CUDA itself, so the flavour names them.
 _UNPINNED = {
@@ -58,7 +60,7 @@ def applicable(
     requirements: Iterable[Requirement], platform: Platform, extras: Iterable[str] = ("",)
 ) -> list[Requirement]:
     """The NVIDIA requirements that hold on this platform, whichever Python runs us."""
-    environment = platform.markers | {"python_version": "3.12", "python_full_version": "3.12.0"}
+    environment = platform.markers | ANY_PYTHON
 
     def holds(requirement: Requirement) -> bool:
         marker = requirement.marker
@@ -110,19 +112,32 @@ class PinResolver:
 
     def extras(self, planned: Iterable[Artifact]) -> tuple[Artifact, ...]:
         """The wheels that a whole CUDA_HOME needs beside the `planned` ones."""
-        toolkit = self._offer(Pin(TOOLKIT, self._same_cuda, by_torch=False))
-        listed = (
-            (self._reader.requirements(toolkit) or self._reader.read(toolkit).requires) if toolkit else ()
-        )
         projects = {wheel.name for wheel in planned}
         pins = {
             project: Pin(project, requirement.specifier, by_torch=False)
-            for requirement in applicable(listed, self._platform, _EXTRAS)
+            for requirement in applicable(self._of_toolkit(), self._platform, _EXTRAS)
             if (project := canonicalize_name(requirement.name)) not in projects
         }
         offers = self._catalog.workers.map(self._offer, (pins[project] for project in sorted(pins)))
         wheels = tuple(self._catalog.take(offer) for offer in offers if offer)
         return wheels and (*wheels, *self._from_conda(read_toml(_CONDA_TABLE)["libnvvm"]))
+
+    def for_components(
+        self, components: set[str], requirements: Iterable[Requirement]
+    ) -> tuple[Artifact, ...]:
+        """The wheels that an operator package needs: in the versions that it pins, or else in the toolkit's."""
+        pins: dict[str, Pin] = {}
+        for listed, is_own in ((requirements, True), (self._of_toolkit(), False)):
+            for each in applicable(listed, self._platform, ("",) if is_own else ("all", *_EXTRAS)):
+                project = canonicalize_name(each.name)
+                if each.specifier and component_of_project(project) in components:
+                    pins.setdefault(component_of_project(project), Pin(project, each.specifier, is_own))
+        offers = self._catalog.workers.map(self._offer, (pins[component] for component in sorted(pins)))
+        return tuple(self._catalog.take(offer) for offer in offers if offer)
+
+    def _of_toolkit(self) -> Iterable[Requirement]:
+        toolkit = self._offer(Pin(TOOLKIT, self._same_cuda, by_torch=False))
+        return (self._reader.requirements(toolkit) or self._reader.read(toolkit).requires) if toolkit else ()
 
     def _from_conda(self, table: dict[str, Any]) -> tuple[Artifact, ...]:
         rows = table.get(self._platform.name, {}).get(str(self._flavour), ())

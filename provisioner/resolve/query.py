@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from provisioner.model.flavour import CPU, Flavour
-from provisioner.model.plan import Plan, short_hash
+from provisioner.model.plan import Artifact, Plan, short_hash
 from provisioner.report import Reporter
 from provisioner.resolve.auto import Auto
 from provisioner.resolve.host import host_platform
 from provisioner.resolve.releases import mismatch, remedy
 from provisioner.settings import values
 from provisioner.settings.model import Settings
+from provisioner.settings.operators import Wanted
 from provisioner.urls import file_name, is_local, local_path, without_login
 
 
@@ -31,6 +33,8 @@ class Query:
         self.settings = settings
         self.specifier = settings.torch
         self.platform = settings.platform or host_platform()
+        # The build profile has nothing that runs, so extensions beside pip's torch ignore them.
+        self.ops = () if settings.profile == "build" else settings.ops
         self.auto = Auto(self.platform, settings.cuda_required or settings.nvcc)
 
     def __str__(self) -> str:
@@ -65,6 +69,10 @@ class Query:
         """Without pip's and uv's sources."""
         return short_hash(self._own_parts())
 
+    def key_beside(self, locked: Plan) -> str:
+        """For the operator packages that a lock's build lacks."""
+        return short_hash([self.key, locked.prefix_name("full")])
+
     def _own_parts(self) -> list[object]:
         settings = self.settings
         parts: list[object] = [
@@ -88,7 +96,51 @@ class Query:
             parts += [status.st_size, status.st_mtime_ns]
         elif not settings.archive and self.flavour is None and (graphics := self.auto.graphics).gpus:
             parts += [graphics.driver, sorted(set(graphics.capabilities))]
+        if self.ops:
+            pins = settings.installers.other_pins
+            parts += [
+                [
+                    each.label,
+                    self._digests.get(each.name),
+                    [without_login(pin.source.url) for pin in pins.get(each.name, ())],
+                ]
+                for each in self.ops
+            ]
         return parts
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        """Of the wheels that are named by their paths. People build those again under the same name."""
+        wheels = {each.name: each.wheel for each in self.ops if each.wheel and each.wheel.is_file()}
+        if not wheels:
+            return {}
+        from provisioner.archive.folder import sha256_of
+
+        return {name: sha256_of(wheel).hex() for name, wheel in wheels.items()}
+
+    def lacking_ops(self, plan: Plan) -> list[Wanted]:
+        return [
+            each for each in self.ops if not any(self._is_met(each, package.wheel) for package in plan.ops)
+        ]
+
+    def narrowed(self, plan: Plan) -> Plan:
+        """With only those of its operator packages that are asked for."""
+        asked = (
+            package for package in plan.ops if any(self._is_met(each, package.wheel) for each in self.ops)
+        )
+        return replace(plan, ops=tuple(asked))
+
+    def _is_met(self, wanted: Wanted, wheel: Artifact) -> bool:
+        if wanted.wheel:
+            return wanted.wheel.name == wheel.filename and self._digests.get(wanted.name) in (
+                None,
+                wheel.sha256,
+            )
+        if wanted.name != wheel.name or not wanted.specifier:
+            return wanted.name == wheel.name
+        from packaging.specifiers import SpecifierSet
+
+        return SpecifierSet(wanted.specifier).contains(wheel.filename.split("-")[1], True)
 
     def fits(self, plan: Plan) -> bool:
         """Whether the settings allow this build. It takes no look at the GPUs."""
@@ -124,7 +176,10 @@ class Query:
         builds = {each: {plan.flavour for plan in fitting if plan.version == each} for each in versions}
         best = (versions[0], self.settings.flavour) if self.settings.flavour else self.auto.among(builds)
         same = (plan for plan in fitting if (plan.version, plan.flavour) == best)
-        return max(same, key=lambda plan: (not plan.cut_from, plan.torch.filename))
+        plan = max(
+            same, key=lambda plan: (-len(self.lacking_ops(plan)), not plan.cut_from, plan.torch.filename)
+        )
+        return self.narrowed(plan)
 
     def warn_if_unusable(self, plan: Plan, reporter: Reporter) -> None:
         if not plan.is_cuda:

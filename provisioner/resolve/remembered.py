@@ -20,6 +20,16 @@ def from_cache(query: Query, cache: Cache) -> Choice | None:
         return Choice(remembered, REMEMBERED) if remembered else None
     cached = [plan for plan in cache.plans() if plan.is_cuda or not query.auto.cuda_required]
     cached = [plan for plan in cached if settings.is_given or not plan.torch.is_folder]
+    # A wheel from a path serves only those who name that path.
+    paths = {each.name for each in query.ops if each.wheel}
+    cached = [
+        plan
+        for plan in cached
+        if not query.lacking_ops(plan)
+        and all(
+            each.wheel.origin != "archive" or each.wheel.name in paths for each in query.narrowed(plan).ops
+        )
+    ]
     # With no network, a build that is here in this profile beats one that is only remembered.
     ready = [
         plan

@@ -101,7 +101,7 @@ class Resolver:
             )
         # Finding none with no network is no answer for good.
         if cache.is_writable and not indexes.failed and (plan.extras or not settings.offline):
-            cache.remember(tools.extras_key(plan), replace(plan, gcc=()))
+            cache.remember(tools.extras_key(plan), replace(plan, gcc=(), ops=()))
         return plan
 
     def is_lasting(self, choice: Choice) -> bool:
@@ -126,6 +126,10 @@ class Resolver:
             )
         if not Cache(settings.cache_dir).tree(plan, settings.prefix_kind).exists():
             Query(replace(settings, platform=plan.platform)).warn_if_unusable(plan, self._catalog.reporter)
+
+    def versions(self) -> list[str]:
+        """Those that the request allows, newest first."""
+        return self._chooser.candidate_versions()
 
     def listing(self) -> Listing:
         self._may_guess = True

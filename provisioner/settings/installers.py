@@ -46,6 +46,7 @@ def installer_setup(start: Path) -> Setup:
         first,
         main_index=first.main_index or second.main_index,  # A mirror of PyPI serves whoever would ask PyPI.
         last_resorts=[] if first.no_index else [*second.extra_indexes, *filter(None, [second.main_index])],
+        other_pins=uvs.other_pins,
         find_links=[*pips.find_links, *uvs.find_links],
         access=Access(
             one.proxy or other.proxy,

@@ -16,7 +16,7 @@ from provisioner.libraries import GROUPS
 from provisioner.model.flavour import Flavour
 from provisioner.model.plan import PROFILES, Profile
 from provisioner.model.platform import SYSTEMS, Platform
-from provisioner.settings import architectures, values
+from provisioner.settings import architectures, operators, values
 from provisioner.settings.installers import installer_setup, torch_backend
 from provisioner.settings.setup import Setup
 from provisioner.settings.toml import Unquoted, folders_upwards, read_toml
@@ -51,6 +51,7 @@ class Settings:
     flavour: Flavour | None = None  # None is auto.
     profile: str = "full"
     groups: tuple[str, ...] = ()
+    ops: tuple[operators.Wanted, ...] = ()
     nvcc: bool = False
     gcc: bool | None = None  # None is only where the host's cannot serve.
     platform: Platform | None = None
@@ -132,6 +133,8 @@ OPTIONS = {option.name: option for option in (
            "full (default) to run programs; lean for one GPU; build for headers and link stubs only."),
     Option("groups", "PROVISION_WITH", values.groups, "LIST",
            f"What a lean prefix also gets: {', '.join(GROUPS)}."),
+    Option("ops", "PROVISION_OPS", operators.setting, "REQUIREMENT",
+           "A package whose operators join the prefix: a name, a requirement or a wheel; may repeat."),
     Option("nvcc", "PROVISION_NVCC", values.boolean, "",
            "Add a CUDA_HOME, with the compiler that matches the flavour."),
     Option("gcc", "PROVISION_GCC", values.boolean, "",
@@ -251,6 +254,8 @@ def _parse_layer(
 
 
 def _parse(option: Option, raw: object, base: Path) -> object:
+    if option.parse is operators.setting and not isinstance(raw, dict):
+        return operators.setting(map(_text, raw if isinstance(raw, (list, tuple)) else [raw]), base)
     if isinstance(raw, (list, tuple)) and option.parse is values.locations:
         return tuple(values.location(_text(item), base) for item in raw if _text(item))
     if isinstance(raw, (list, tuple)) and option.metavar == "LIST":

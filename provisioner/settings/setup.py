@@ -44,6 +44,8 @@ class Setup:
     # The other installer's, for a project that none of the above has.
     last_resorts: list[Index] = field(default_factory=list)
     pinned: dict[str, list[PinnedIndex]] = field(default_factory=dict)  # by project
+    # Those of projects that matter only if they are named as operator packages.
+    other_pins: dict[str, list[PinnedIndex]] = field(default_factory=dict)
     no_index: bool = False
     strategy: str = BEST_MATCH
     find_links: list[Index] = field(default_factory=list)

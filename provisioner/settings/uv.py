@@ -75,7 +75,8 @@ class UvSettings:
                 _index({"url": url, "format": "flat"}, base)[1] for url in table.get("find-links", ())
             ]
             found.access.trusted_hosts += table.get("allow-insecure-host", ())
-        found.pinned = self._pinned(named)
+        for project, pins in self._pinned(named).items():
+            (found.pinned if _is_libtorchs(project) else found.other_pins)[project] = pins
         return found
 
     def _pinned(self, named: dict[str, Index]) -> dict[str, list[PinnedIndex]]:
@@ -84,7 +85,9 @@ class UvSettings:
         if self._first("no-sources") is True:
             return pinned
         passed_over = {
-            _canonical(name) for layer in self._layers for name in layer.table.get("no-sources-package", ())
+            values.project_name(name)
+            for layer in self._layers
+            for name in layer.table.get("no-sources-package", ())
         }
         indexes = dict(
             _index(entry, layer.base)
@@ -93,15 +96,15 @@ class UvSettings:
         )
         for layer in reversed(self._pyprojects):
             for name, given in layer.table.get("sources", {}).items():
-                project = _canonical(name)
-                if (
-                    project != "torch" and not project.startswith(("nvidia-", "cuda-"))
-                ) or project in passed_over:
+                project = values.project_name(name)
+                if project in passed_over:
                     continue
                 pinned[project] = []
                 for source in given if isinstance(given, list) else [given]:
                     if "index" in source:
                         index = (indexes | named).get(source["index"])
+                        if index is None and not _is_libtorchs(project):
+                            continue  # That is for uv to complain of.
                         if index is None:
                             raise ValueError(
                                 f"{layer.file} takes {name} from {source['index']!r}, which is no index."
@@ -203,8 +206,8 @@ def _document(file: Path) -> dict[str, Any]:
         return {}
 
 
-def _canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
+def _is_libtorchs(project: str) -> bool:
+    return project == "torch" or project.startswith(("nvidia-", "cuda-"))
 
 
 def _glob(base: Path, pattern: str) -> list[Path]:

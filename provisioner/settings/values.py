@@ -77,6 +77,10 @@ def newest_first(versions: Iterable[str], *, finals_first: bool = False) -> list
     return sorted(ordered, key=lambda text: finals_first and Version(text).is_prerelease)
 
 
+def project_name(text: str) -> str:
+    return re.sub(r"[-_.]+", "-", text).lower()
+
+
 def exact_version(specifier: str) -> str | None:
     found = re.fullmatch(r"==([^,*]+)", specifier)
     return found[1] if found else None

@@ -122,7 +122,7 @@ class Catalog:
             )
         raise Unavailable(
             f"{artifact.filename} is in no source that could be asked. {self.site.failure or ''}".rstrip(),
-            "Name a source that has it with --find-links, --index-url or --archive, or choose again with "
+            "Name a source that has it with --find-links, --index-url, --archive or --ops, or choose again with "
             "--upgrade (for a lock: `provision lock --upgrade`).",
         )
 
@@ -130,8 +130,16 @@ class Catalog:
         """Lazily, so that a later source is not contacted when an earlier one has the file."""
         if self._settings.archive and not self._settings.unpacked:
             yield archive_link(self._settings.archive)
+        yield from (
+            Link(each.wheel.name, str(each))
+            for each in self._settings.ops
+            if each.wheel and each.wheel.is_file()
+        )
         yield from self.indexes.found()
-        site_allowed = artifact == plan.torch and self._settings.source != "index"
+        is_operators = any(artifact == package.wheel for package in plan.ops)
+        if is_operators and artifact.origin == "archive":
+            return  # It is the user's own, and a stranger may have its name on an index.
+        site_allowed = (artifact == plan.torch or is_operators) and self._settings.source != "index"
         if artifact.origin == "conda":
             yield from self._reachable(Link(artifact.filename, self._conda_url(artifact, plan.platform)))
         elif artifact.origin == "zip" and site_allowed:
@@ -143,8 +151,9 @@ class Catalog:
                 if not on_site:
                     yield from self.index_links(artifact.name, plan.platform)
                 elif site_allowed:
+                    flavour = plan.flavour if is_operators else plan.cut_from or plan.flavour
                     yield from (
-                        offer.link for offer in self.site.wheels(plan.cut_from or plan.flavour, plan.version)
+                        offer.link for offer in self.site.wheels(flavour, plan.version, artifact.name)
                     )
 
     def _reachable(self, link: Link) -> Iterator[Link]:

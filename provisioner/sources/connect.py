@@ -32,6 +32,7 @@ def connect(
         *settings.addresses,
         settings.conda_url,
         *settings.prebuilt,
+        *(pin.source.url for each in settings.ops for pin in installers.other_pins.get(each.name, ())),
         *(each.url for each in (*installers.indexes, *installers.find_links)),
     )
     http = Http(

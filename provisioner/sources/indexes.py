@@ -99,6 +99,8 @@ class Indexes:
     def _pinned(self, project: str, platform: Platform | None) -> list[Index]:
         """Nothing says which extra is meant, so the flavour chooses among the indexes of them all."""
         entries = self._setup.pinned.get(project, ()) if self.follow_installer else ()
+        if not entries and not self._settings.index_url:
+            entries = self._setup.other_pins.get(project, ())
         holding = [entry for entry in entries if platform is None or _holds(entry, platform)]
         return [entry.source for entry in [entry for entry in holding if not entry.needs_extra] or holding]
 

@@ -51,9 +51,9 @@ class PytorchSite:
         self.failure: str | None = None
         self._wheels = Memo(self._read_wheels)
 
-    def wheels(self, flavour: Flavour, version: str | None = None) -> list[Offer]:
+    def wheels(self, flavour: Flavour, version: str | None = None, project: str = "torch") -> list[Offer]:
         """The releases, or the nightlies if `version` is one."""
-        return self._wheels((flavour, _folder(flavour, version))) if self._in_reach() else []
+        return self._wheels((flavour, _folder(flavour, version), project)) if self._in_reach() else []
 
     def zip_url(self, filename: str, flavour: Flavour, version: str) -> str:
         return join(self._url, f"libtorch/{_folder(flavour, version)}/{quote(filename)}")
@@ -105,16 +105,16 @@ class PytorchSite:
 
         return self._http.retrying(url, attempt, patient=self.essential)
 
-    def _read_wheels(self, asked: tuple[Flavour, str]) -> list[Offer]:
-        flavour, folder = asked
-        url = join(self._url, f"whl/{folder}/torch/")
+    def _read_wheels(self, asked: tuple[Flavour, str, str]) -> list[Offer]:
+        flavour, folder, project = asked
+        url = join(self._url, f"whl/{folder}/{project}/")
         try:
             links = read_links(self._http, url, absent=_ABSENT, patient=self.essential) or []
         except NetworkError as error:
             self._give_up(error)
             return []
         links = [link._replace(url=self.on_mirror(link.url)) for link in links]
-        offers = wheel_offers(links, "torch", "pytorch", "PyTorch's wheel index")
+        offers = wheel_offers(links, project, "pytorch", "PyTorch's wheel index")
         # Variants such as +cpu.cxx11.abi are other builds.
         return [offer for offer in offers if offer.version.local in (None, str(flavour))]
 

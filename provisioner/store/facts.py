@@ -31,6 +31,11 @@ class Facts:
     # In a lean prefix, the group of each library that is only a replacement.
     replaced: dict[str, str] = field(default_factory=dict)
 
+    # For each operator package: its "libraries", those that were "left_out" and why, and whether it "needs_driver".
+    operators: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The libraries in lib/ops that are there in name only, for those packages to load.
+    stand_ins: list[str] = field(default_factory=list)
+
     def to_text(self) -> str:
         return json.dumps({**vars(self), "format": 1, "plan": self.plan.to_json()}, indent=1, sort_keys=True)
 
@@ -38,7 +43,7 @@ class Facts:
 def read_facts(tree: Path) -> Facts | None:
     """None if the file is missing or damaged. Keys that a later release added are passed over."""
     try:
-        data = {"replaced": {}, **json.loads((tree / FACTS).read_bytes())}
+        data = {"replaced": {}, "operators": {}, "stand_ins": [], **json.loads((tree / FACTS).read_bytes())}
         known = {name: data[name] for name in Facts.__dataclass_fields__}
         return Facts(**{**known, "plan": Plan.from_json(data["plan"])})
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):

@@ -166,7 +166,11 @@ def _lacking_mark(wheel: WheelFacts, target: Target, chosen: Chosen, exact: str 
     pin = pin_for(chosen, [wheel.label.torch], exact)
     if pin.label and not re.search(rf"(^|\.){re.escape(pin.label)}$", wheel.version.local or ""):
         return f"it lacks the label +{pin.label}"
-    if exact and wheel.requires is not None and f"==={exact}" not in map(str, torch_specifier(wheel, target)):
+    if (
+        exact
+        and wheel.requires is not None
+        and f"==={exact}" not in map(str, torch_specifier(wheel, target.markers))
+    ):
         return f"it does not require {pin.requirement}"
     return None
 
@@ -183,7 +187,7 @@ def _taken(
     place = shown(offer.link.url)
     said = f"Taking {place}, which fits torch {target}: {verdict.reason}."
     reporter.note(" ".join((said, *verdict.unchecked, "The project's own build variables were not applied.")))
-    specifier = torch_specifier(wheel, target)
+    specifier = torch_specifier(wheel, target.markers)
     return Built(
         source.label,
         copy,

@@ -71,22 +71,13 @@ def our_wheel(tmp_path_factory, real_environment):
 def python_with(shared_cache, real_environment):
     """The interpreter of an environment that has this torch, or none."""
 
-    def make(version=None):
-        folder = shared_cache / f"environment-{version}"
+    def make(version=None, *packages):
+        folder = shared_cache / "-".join(("environment", str(version), *packages))
         if not (folder / "ready").exists():
             run("uv", "venv", "--clear", "--seed", "--python", sys.executable, folder)
             if version:
-                run(
-                    "uv",
-                    "pip",
-                    "install",
-                    "--no-cache",
-                    "--python",
-                    folder,
-                    "numpy",
-                    "pytest",
-                    f"torch=={version}",
-                )
+                wanted = ("numpy", "pytest", f"torch=={version}", *packages)
+                run("uv", "pip", "install", "--no-cache", "--python", folder, *wanted)
             (folder / "ready").touch()
         return folder / "bin/python"
 

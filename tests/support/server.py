@@ -97,7 +97,11 @@ class Upstream:
         if file.name.endswith(".zip"):
             self.files[f"/site/libtorch/{flavour}/{file.name}"] = file.data
         else:
-            self._list(f"/site/whl/{flavour}/torch/", f"/site/whl/{flavour}/{file.name}", file)
+            self._list(
+                f"/site/whl/{flavour}/{file.name.partition('-')[0]}/",
+                f"/site/whl/{flavour}/{file.name}",
+                file,
+            )
         return file
 
     def requests_for(self, text):

@@ -1,0 +1,124 @@
+"""Which of a wheel's libraries register operators and can load without Python. It is read from the files."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from provisioner import libraries
+from provisioner.elf.sections import mentions
+from provisioner.elf.symbols import Symbols
+from provisioner.fit.facts import Binary
+
+_DEFINES = re.compile(
+    r"_ZN5torch7Library4_def|aoti_torch_library_def|torch_library_def|_ZNO?3c1017RegisterOperators"
+    r"|_ZN5torch3jit16registerOperator|_ZN5torch(6detail10class_baseC|19registerCustomClass)"
+)
+_IMPLEMENTS = re.compile(r"_ZN5torch7LibraryC[12]|aoti_torch_library_init_")
+_PYTHONS = re.compile(r"_?Py[A-Z_]|THP[A-Z]|_Z.*(8pybind11|7_object|THP[A-Z])")
+# All that the init of an empty module calls. Only Python would run that init.
+EMPTY_INIT = frozenset({"PyModule_Create2", "PyModuleDef_Init", "PyUnstable_Module_SetGIL"})
+
+
+class Contents(NamedTuple):
+    """Libraries are named by their members of the wheel."""
+
+    operators: list[str]
+    # What those need from the wheel, by the name that they ask the loader for.
+    bundled: dict[str, str]
+    left_out: dict[str, str]  # and why
+
+    @property
+    def taken(self) -> list[str]:
+        return list(dict.fromkeys([*self.operators, *self.bundled.values()]))
+
+
+def defines_operators(symbols: Symbols) -> bool:
+    return any(_DEFINES.match(symbol.name) for symbol in symbols.imports)
+
+
+def registers_operators(symbols: Symbols) -> bool:
+    """Also one that only adds kernels to the operators of another."""
+    return defines_operators(symbols) or any(_IMPLEMENTS.match(symbol.name) for symbol in symbols.imports)
+
+
+def sort_out(binaries: Mapping[str, Binary], *, for_cuda: bool) -> Contents:
+    contents = Contents([], {}, {})
+    candidates = [name for name in sorted(binaries) if _is_candidate(name, binaries[name])]
+    for name in candidates:
+        problems = (_problem(each, binaries) for each in (name, *_bundled_for(name, binaries).values()))
+        if problem := next(filter(None, problems), None):
+            contents.left_out[name] = problem
+    usable = [name for name in candidates if name not in contents.left_out]
+    unwanted, wanted = ("cpu", "cuda") if for_cuda else ("cuda", "cpu")
+    for name in usable:
+        twin = name.replace(unwanted, wanted)
+        if twin != name and twin in usable and _define_the_same(binaries[name], binaries[twin]):
+            contents.left_out[name] = f"{twin} defines the same operators"
+        else:
+            contents.operators.append(name)
+            contents.bundled.update(_bundled_for(name, binaries))
+    return contents
+
+
+def _is_candidate(member: str, binary: Binary) -> bool:
+    filename = posixpath.basename(member)
+    return (
+        libraries.is_shared(filename)
+        and not libraries.is_torch(filename)
+        and registers_operators(binary.symbols)
+    )
+
+
+def _in_wheel(need: str, needer: str, binaries: Mapping[str, Binary]) -> str | None:
+    """Torch's own libraries are loaded first, and so take the place of a copy under the same name."""
+    if libraries.is_system(need) or libraries.is_torch(need):
+        return None
+    if libraries.comes_with_torch(need) and libraries.unhashed(need) == need:
+        return None
+    found = [name for name in binaries if posixpath.basename(name) == need]
+    found = found or [name for name in binaries if binaries[name].elf.soname == need]
+    return max(found, key=lambda name: len(posixpath.commonpath([name, needer])), default=None)
+
+
+def _bundled_for(member: str, binaries: Mapping[str, Binary]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    members = [member]
+    for needer in members:  # The list grows as it is walked.
+        for need in binaries[needer].elf.needed:
+            if need not in found and (own := _in_wheel(need, needer, binaries)):
+                found[need] = own
+                members.append(own)
+    return found
+
+
+def _problem(member: str, binaries: Mapping[str, Binary]) -> str | None:
+    binary = binaries[member]
+    if any(_PYTHONS.match(each.name) and each.name not in EMPTY_INIT for each in binary.symbols.imports):
+        return "it needs Python"
+    for need in binary.elf.needed:
+        if need.startswith("libpython"):
+            return "it needs Python"
+        is_ours = (
+            libraries.is_torch(need) or libraries.component_of_library(need) or libraries.stem(need) == "gomp"
+        )
+        is_hosts = libraries.is_system(need) or libraries.is_driver(need)
+        if not (is_ours or is_hosts or _in_wheel(need, member, binaries)):
+            return f"it needs {need}, which no wheel brings"
+    return None
+
+
+def _define_the_same(one: Binary, other: Binary) -> bool:
+    """Some wheels have each library twice, with and without CUDA. To load both would end the program."""
+    names = (
+        mentions(each.path, rb"(?<![^\0])(?!(?:at|aten|c10|prim|std|torch)::)\w+::\w+(?=[(.\0])")
+        | mentions(each.path, rb"(?<![^\0])[\w.]+\([ -~]*\) -> [ -~]+")
+        for each in (one, other)
+    )
+    return (
+        defines_operators(one.symbols)
+        and defines_operators(other.symbols)
+        and bool(next(names) & next(names))
+    )
