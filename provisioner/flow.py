@@ -106,7 +106,7 @@ def _open(settings: Settings, choice: Choice, reporter: Reporter) -> Outcome | N
     paths = {type(tree): tree.path for tree in trees}
     flags = build_flags(trees[0].path, facts[0], paths.get(CudaHome), paths.get(HostCompiler))
     ensure_package(flags, cache, reporter)
-    return Outcome(choice, flags, facts)
+    return Outcome(replace(choice, reasons=(*settings.remarks, *choice.reasons)), flags, facts)
 
 
 def _resolve(query: Query, catalog: Catalog, archives: Archives, known: Choice | None) -> tuple[Choice, str]:

@@ -23,7 +23,7 @@ from support.commands import (
 )
 from support.elves import compile_c, fatbin, library, write
 
-DEFINE, OLD_ABI = "_ZN5torch7Library4_defERKNSt7__cxx1112basic_stringE", "_ZN5torch7Library4_defERKSs"
+DEFINE, OLD_ABI = "_ZNR5torch7Library4_defERKNSt7__cxx1112basic_stringE", "_ZNR5torch7Library4_defERKSs"
 ALLOCATOR, DEVICE_COUNT = "_ZN3c104cuda9allocatorE", "_ZN3c104cuda12device_countEv"
 C10 = f"""int puts(const char*); int c10_has_cuda;
 void name(void) __asm__("_ZN3c104nameB5cxx11Ev"); void name(void) {{}}
@@ -128,6 +128,8 @@ def test_what_is_taken_is_read_from_the_files_and_travels_in_a_bundle(upstream):
         "vision/video.so": operators("video::a() -> int", ["libavcodec.so.58"]),
         "vision/scatter_cpu.so": operators("scatter::sum() -> int"),
         "vision/scatter_cuda.so": operators("scatter::sum() -> int", CUDA_NEEDS),
+        "vision/image.so.1": operators("image::read() -> int", ["libcodec.1a2b.so.1"], search="runpath"),
+        "vision/torch-2.8/old.so": operators(define=OLD_ABI),
         "vision/plain.so": library(None),
     }
     upstream.publish(package(members=members))
@@ -137,6 +139,8 @@ def test_what_is_taken_is_read_from_the_files_and_travels_in_a_bundle(upstream):
     options = ("--ops", "Vision >= 1", "--ops", other)
     _, taken = json_of("libtorch", *options)["ops"]
     assert taken["left_out"] == {
+        "vision/image.so.1": "vision/image.so defines the same operators",
+        "vision/torch-2.8/old.so": "it is for torch 2.8",
         "vision/glue.so": "it needs Python",
         "vision/video.so": "it needs libavcodec.so.58, which no wheel brings",
         "vision/scatter_cuda.so": "vision/scatter_cpu.so defines the same operators",
@@ -187,6 +191,9 @@ def test_the_newest_release_that_fits_is_taken_and_an_open_torch_follows_it(upst
     publish_torch(upstream, "2.8.0")
     upstream.publish(package(version="0.9", torch="==2.8.0"), package(), package(version="1.1"))
     upstream.publish(package(version="0.1", torch=">=1.1"), package(version="2.0", torch="==2.11.0"))
+    upstream.publish(
+        package(version="0.2", torch=">=2.4", members={"vision/_C.so": operators(more="int other;")})
+    )
     assert chosen("--ops", "vision") == ("2.9.1", "1.1")
     assert chosen("--ops", "vision<1") == ("2.8.0", "0.9") and chosen() == ("2.10.0",)
     message = error_of("libtorch", "2.10", "--ops", "vision")
@@ -269,7 +276,9 @@ def test_the_lock_the_mirror_and_the_cache_commands_know_the_packages(upstream, 
     publish_torch(upstream, "2.10.0")
     upstream.publish(package(version="2.0", torch="==2.10.0"))
     assert "has no vision" in error_of("libtorch", "--ops", "vision", "--locked")
-    assert chosen("--ops", "vision") == ("2.9.1", "1.0")
+    assert "has no vision" in error_of("cache", "mirror", "mirror", "--ops", "vision")
+    cli("cache", "warm", "--ops", "vision")
+    assert chosen("--ops", "vision", "--offline") == ("2.9.1", "1.0")
     cli("lock", "--ops", "vision,sound")
     assert "format = 1\n" in before and "format = 2\n" in lock.read_text()
     cli("cache", "mirror", "mirror")
@@ -369,6 +378,8 @@ def test_a_model_past_the_limits_is_not_read_and_a_damaged_one_is_refused():
     with zipfile.ZipFile(model("ops.a.b(x)"), "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("m/code/large.py", bytes(65_000_000))
     assert "were not checked" in str(json_of("doctor", program, "model.pt")["notes"])
+    pointer = write("model.pt2", b"version https://git-lfs")
+    assert "git lfs pull" in error_of("bundle", program, pointer, "-o", "bundle", status=2)
     assert "is damaged" in error_of("doctor", program, write("cut.pt", model("x").read_bytes()[:-30]))
 
 

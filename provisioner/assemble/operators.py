@@ -61,7 +61,7 @@ class Operators:
             if path.startswith(top)
         }
         binaries = WheelFacts.binaries_among((name, path) for name, path in files.items() if is_elf(path))
-        contents = sort_out(binaries, for_cuda=self._plan.is_cuda)
+        contents = sort_out(binaries, self._plan)
         package = _Package(unpacked.artifact, contents, {name: binaries[name] for name in contents.taken})
         self._packages.append(package)
         for member, binary in package.binaries.items():
@@ -128,9 +128,7 @@ class Operators:
                 r"(\.(abi3|cpython-[^./]+))?\.so$", "", member.removeprefix(f"{project.replace('-', '_')}/")
             )
             name = f"{project}.{re.sub(r'[^A-Za-z0-9_+-]', '.', inner)}.so"
-            if names.setdefault(name, member) != member:  # A wheel for several Pythons has it once for each.
-                contents.left_out[member] = f"{names[name]} is the same library"
-        contents.operators[:] = [member for member in contents.operators if member not in contents.left_out]
+            names[name if name not in names else f"{len(names)}.{name}"] = member
         for name, member in names.items():
             link, target = self._tree.root / _FOLDER / name, f"{project}/{member}"
             if link.exists() and link.read_bytes() != package.binaries[member].path.read_bytes():

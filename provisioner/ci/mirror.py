@@ -10,9 +10,11 @@ from urllib.parse import quote
 from provisioner.archive.zip import check_every_member
 from provisioner.errors import IntegrityError, ProvisionError
 from provisioner.lock.file import Lock
+from provisioner.lock.lookup import unlocked_ops
 from provisioner.model.plan import Artifact
 from provisioner.report import Reporter
 from provisioner.resolve import tools
+from provisioner.resolve.query import Query
 from provisioner.settings.model import Settings
 from provisioner.sources.connect import connect
 from provisioner.store.cache import replace_text
@@ -24,6 +26,8 @@ _MARK = "<!-- Written by `provision cache mirror`. -->"
 
 def write_mirror(lock: Lock, folder: Path, settings: Settings, reporter: Reporter) -> list[Artifact]:
     """Files that are there and right stay, and so do those of other locks."""
+    for problem in filter(None, (unlocked_ops(Query(settings), plan) for plan in lock.plans)):
+        raise ProvisionError(problem, "Run `provision lock --no-locked` with these settings.")
     page = folder / "index.html"
     lines = page.read_text(encoding="utf-8", errors="replace").splitlines() if page.exists() else [_MARK]
     if _MARK not in lines:

@@ -14,7 +14,7 @@ from provisioner.cli.options import SELECTION, settings_options, upgrade_option,
 from provisioner.cli.terminal import output, output_json, terminal
 from provisioner.emit import formats, pkgconfig
 from provisioner.emit.flags import BuildFlags, refuse_to_link_stubs
-from provisioner.errors import Unavailable
+from provisioner.errors import Unavailable, UsageError
 from provisioner.report import Reporter
 from provisioner.settings.installers import VARIABLES
 from provisioner.settings.model import OPTIONS, Layer, Settings, load_settings, settings_files
@@ -29,7 +29,18 @@ _TEXT_FORMATS = {
     "cabal": formats.cabal,
     "auditwheel": formats.auditwheel,
 }
-_FORMATS = ("cflags", "ldflags", "env", "cmake", "pkg-config", "cargo", "cabal", "auditwheel", "json")
+_FORMATS = (
+    "cflags",
+    "ldflags",
+    "env",
+    "cmake",
+    "bootstrap",
+    "pkg-config",
+    "cargo",
+    "cabal",
+    "auditwheel",
+    "json",
+)
 
 
 @click.command("emit")
@@ -38,19 +49,29 @@ _FORMATS = ("cflags", "ldflags", "env", "cmake", "pkg-config", "cargo", "cabal",
 @click.option(
     "--shell", type=click.Choice(("sh", "fish")), default="sh", help="The syntax for env. Default: sh."
 )
+@click.option("--from", "our_source", metavar="REQUIREMENT",
+              help="Where the bootstrap file installs us from. Default: where this copy came from.")  # fmt: skip
 @settings_options(SELECTION)
 @upgrade_option
-def emit_command(format_name: str, version: str | None, shell: str, **given: Any) -> None:
+def emit_command(
+    format_name: str, version: str | None, shell: str, our_source: str | None, **given: Any
+) -> None:
     """Print what a build system needs, provisioning first if need be.
 
-    FORMAT is cflags, ldflags, env, cmake, pkg-config, cargo, cabal, auditwheel or json.
+    FORMAT is cflags, ldflags, env, cmake, bootstrap, pkg-config, cargo, cabal, auditwheel or json.
 
     \b
     Examples:
       c++ main.cpp $(provision emit cflags) $(provision emit ldflags)
       eval "$(provision emit env --flavour cu128)"
       provision emit cabal > cabal.project.local
+      provision emit bootstrap > provision.cmake
     """
+    if format_name == "bootstrap":
+        _emit_bootstrap(our_source, with_version(given, version))
+        return
+    if our_source is not None:
+        raise UsageError("--from is for the format bootstrap.", "Leave it out.")
     settings = load_settings(with_version(given, version))
     if format_name in ("ldflags", "cargo", "cabal"):
         refuse_to_link_stubs(settings.profile)
@@ -58,6 +79,8 @@ def emit_command(format_name: str, version: str | None, shell: str, **given: Any
         settings = load_settings({**with_version(given, version), "profile": "build"})  # Names are enough.
     with terminal() as reporter:
         outcome = _provision(settings, reporter, to_compile=format_name in ("env", "cmake"))
+        if format_name == "cmake" and not outcome.flags.cuda_home:  # Unlike `exec`, it is sure to compile.
+            outcome = flow.with_fit_compiler(settings, outcome, None, reporter)
         flags = outcome.flags
         if format_name in _TEXT_FORMATS:
             output(_TEXT_FORMATS[format_name](flags))
@@ -67,9 +90,14 @@ def emit_command(format_name: str, version: str | None, shell: str, **given: Any
         elif format_name == "json":
             output_json(_as_json(outcome, flags))
         elif format_name == "cmake":
-            from provisioner.emit import cmake, hooks
+            from provisioner.emit.hooks import hook_tree
+            from provisioner.emit.preload import preload_file
 
-            output(cmake.preload_file(flags, hooks.hook_tree(flags, Cache(settings.cache_dir), reporter)))
+            hooks, arch = (
+                hook_tree(flags, Cache(settings.cache_dir), reporter),
+                _arch(settings, flags, reporter),
+            )
+            output(preload_file(flags, hooks, arch, settings_files(settings)))
         else:
             from provisioner.emit.environment import shell_script
 
@@ -112,6 +140,18 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
             )  # As in sh.
 
 
+def _emit_bootstrap(source: str | None, given: dict[str, Any]) -> None:
+    from provisioner.emit.bootstrap import bootstrap_file
+
+    if named := [OPTIONS[name].key for name in OPTIONS if given.get(name) not in (None, ())]:
+        raise UsageError(
+            f"The bootstrap file follows the project's settings, and would not keep --{named[0]}.",
+            "Put that setting into provision.toml.",
+        )
+    with terminal() as reporter:
+        output(bootstrap_file(source, reporter))
+
+
 def _provision(settings: Settings, reporter: Reporter, *, to_compile: bool) -> flow.Outcome:
     outcome = flow.obtain(settings, reporter)
     if not outcome.was_cached:
@@ -128,9 +168,8 @@ def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, pri
     from provisioner.emit.hooks import hook_tree
 
     passed_on = as_variables(settings)
-    if settings.arch:  # CMake does not read our settings file.
-        is_native = settings.arch == "native" and flags.plan.is_cuda
-        passed_on[OPTIONS["arch"].variable] = _native(flags, reporter) if is_native else settings.arch
+    if arch := _arch(settings, flags, reporter):
+        passed_on[OPTIONS["arch"].variable] = arch
     torch = settings.unpacked
     if torch:  # So that a build in another environment takes the same one.
         passed_on |= {
@@ -151,7 +190,10 @@ def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, pri
     return passed_on | build_variables(flags, hook_tree(flags, Cache(settings.cache_dir), reporter))
 
 
-def _native(flags: BuildFlags, reporter: Reporter) -> str:
+def _arch(settings: Settings, flags: BuildFlags, reporter: Reporter) -> str | None:
+    """For CMake, which does not read our settings file."""
+    if settings.arch != "native" or not flags.plan.is_cuda:
+        return settings.arch
     from provisioner.model.architecture import spelled
     from provisioner.toolchain.architectures import native
     from provisioner.toolchain.nvcc import Nvcc, users_nvcc

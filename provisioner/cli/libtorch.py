@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -35,6 +36,7 @@ def libtorch_command(version: str | None, dry_run: bool, as_json: bool, **given:
             reporter.warn("the build profile has nothing that runs, so it takes no operator package.")
         if dry_run:
             choice = flow.choose(settings, reporter, dry_run=True)
+            choice = replace(choice, reasons=(*settings.remarks, *choice.reasons))
             Query(settings).warn_if_unusable(choice.plan, reporter)
         else:
             outcome = flow.obtain(settings, reporter)

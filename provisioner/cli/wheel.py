@@ -85,7 +85,7 @@ def wheel_command(
 
     if not projects and not files:
         raise UsageError("There is nothing to build.", sources.WHAT_IT_TAKES)
-    settings, options = load_settings(given), _config_settings(config)
+    settings, options = load_settings(given, follow=False), _config_settings(config)
     _check_requirements(requirements)
     require_gpu_for(settings.arch)
     interpreter = Interpreter.named(python)
@@ -99,12 +99,11 @@ def wheel_command(
         asked = list({each: each for each in (*asked, *sources.from_files(files, interpreter, pip))}.values())
         require_writable(destination)
         is_open = settings.comes_from("torch", Layer.DEFAULT) and not settings.lock_path.exists()
-        if is_open and not settings.archive and (version := sources.pinned_torch(asked, interpreter)):
-            reporter.note(f"The requirements pin torch to {version}, so the wheels are for that")
+        if is_open and not settings.archive and (pin := sources.pinned_torch(asked, interpreter, settings)):
+            version, origin = pin
+            reporter.note(f"torch is pinned to {version} by {origin}, so the wheels are for that")
             settings = load_settings(given | {"torch": version})
-            settings = replace(
-                settings, origins={**settings.origins, "torch": Origin(Layer.FLAG, "the requirements")}
-            )
+            settings = replace(settings, origins={**settings.origins, "torch": Origin(Layer.FLAG, origin)})
         for source in asked:
             if source.left_to_pip:
                 reporter.note(f"{source.label} is left to pip: {source.left_to_pip}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.metadata
-import json
 import re
 import shlex
 import sys
@@ -29,13 +28,13 @@ from provisioner.resolve.host import host_platform
 from provisioner.resolve.query import Query
 from provisioner.resolve.remembered import from_cache
 from provisioner.settings import values
+from provisioner.settings.direct_url import installed_from
 from provisioner.settings.environments import active_python
-from provisioner.settings.model import Settings
+from provisioner.settings.model import Layer, Settings
 from provisioner.settings.unpacked import torch_among
 from provisioner.store.cache import Cache
 from provisioner.toolchain.architectures import devices, host_gpus
 from provisioner.toolchain.interpreter import Interpreter
-from provisioner.urls import shown
 
 _USES_TORCH = re.compile(rb"\0(_ZNK?(2at|3c10|5torch)\d|aoti_torch_)")
 
@@ -89,8 +88,10 @@ def misfits(settings: Settings) -> Iterator[Finding]:
 def _torch_meant(settings: Settings, python: Interpreter) -> tuple[str, Flavour]:
     """The installed one, unless the settings name another. Like all of `doctor`, it uses no network."""
     torch, query = settings.unpacked or torch_among(python.sites), Query(settings)
-    if torch and torch.identity.flavour and query.fits_version(torch.identity.version):
-        return torch.identity.version, settings.flavour or torch.identity.flavour
+    is_only_declared = settings.comes_from("torch", Layer.DEFAULT) and settings.torch
+    if torch and torch.identity.flavour and (is_only_declared or query.fits_version(torch.identity.version)):
+        is_named = not (is_only_declared and settings.comes_from("flavour", Layer.DEFAULT))
+        return torch.identity.version, (settings.flavour if is_named else None) or torch.identity.flavour
     if (version := values.exact_version(settings.torch)) and settings.flavour:
         return version, settings.flavour
     if choice := from_lock(query, Reporter()) or (
@@ -121,14 +122,8 @@ def _installed_extension(distribution: importlib.metadata.Distribution) -> Wheel
 
 def _rebuilding(distribution: importlib.metadata.Distribution, version: Version, python: str) -> str:
     """From where it was installed, if that was a folder or a repository and not an index."""
-    source = f"{distribution.name}=={version.public}"
-    with suppress(ValueError, KeyError, TypeError):
-        origin = json.loads(distribution.read_text("direct_url.json") or "")
-        if "vcs_info" in origin:
-            address = origin["url"] if origin["url"].startswith("file:") else shown(origin["url"])
-            source = f"{origin['vcs_info']['vcs']}+{address}@{origin['vcs_info']['commit_id']}"
-        elif "dir_info" in origin:
-            source = origin["url"]
-        source += f"#subdirectory={origin['subdirectory']}" if "archive_info" not in origin else ""
+    origin = installed_from(distribution)
+    is_buildable = origin and origin.kind in ("repository", "folder")
+    source = origin.url if origin and is_buildable else f"{distribution.name}=={version.public}"
     build = shlex.join(["provision", "wheel", "--python", python, "--", source])
     return f'{shlex.quote(python)} -m pip install --force-reinstall --no-deps "$({build})"'

@@ -39,6 +39,7 @@ class Symbols:
                 data[each.start : each.end] if (each := by_kind.get(kind)) else b""
                 for kind in (_DYNSYM, _VERSYM, _VERNEED, _VERDEF)
             )
+            self.are_known = _DYNSYM in by_kind
             strings = sections[by_kind[_DYNSYM].link] if _DYNSYM in by_kind else None
             self._strings = data[strings.start : strings.end] if strings else b""
             # Names may share their ends, but only in a damaged file do they add up to many times their table.

@@ -54,25 +54,6 @@ def operator_files(flags: BuildFlags) -> dict[str, str]:
     return files
 
 
-def preload_file(flags: BuildFlags, hooks: Path) -> str:
-    """For `cmake -C`, `--toolchain` or include()."""
-    entries = {"Torch_DIR": ("PATH", hooks / "share/cmake/Torch")}
-    if flags.plan.ops:  # The project may spell their names in any way, so no NAME_DIR can be set.
-        entries["CMAKE_SYSTEM_PREFIX_PATH"] = "PATH", hooks
-    if flags.cuda_home:
-        entries["CMAKE_CUDA_COMPILER"] = "FILEPATH", flags.cuda_home / "bin/nvcc"
-        entries["CUDAToolkit_ROOT"] = "PATH", flags.cuda_home
-    if flags.gcc_home:
-        entries["CMAKE_C_COMPILER"] = "FILEPATH", flags.gcc_home / "bin/gcc"
-        entries["CMAKE_CXX_COMPILER"] = "FILEPATH", flags.gcc_home / "bin/g++"
-        if flags.cuda_home:
-            entries["CMAKE_CUDA_HOST_COMPILER"] = entries["CMAKE_CXX_COMPILER"]
-    lines = (
-        f'set({name} {quoting.cmake(path)} CACHE {kind} "" FORCE)' for name, (kind, path) in entries.items()
-    )
-    return "\n".join((f"# torch {flags.plan}, from `provision emit cmake`.", *lines))
-
-
 def template(name: str) -> str:
     return (Path(__file__).with_name("cmake_parts") / f"{name}.cmake.in").read_text(encoding="utf-8")
 

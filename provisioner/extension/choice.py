@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import sysconfig
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from packaging.requirements import Requirement
 
 from provisioner.errors import Unavailable
+from provisioner.extension import uv
 from provisioner.extension.project import cuda_sources
 from provisioner.extension.spec import BuildSpec, Chosen
 from provisioner.lock.lookup import project_lock
@@ -23,13 +19,16 @@ from provisioner.resolve import releases
 from provisioner.resolve.host import host_platform
 from provisioner.resolve.query import Choice, Query
 from provisioner.settings import values
-from provisioner.settings.model import Layer, Settings, load_settings
+from provisioner.settings.declared import Declared
+from provisioner.settings.model import Layer, Settings, load_settings, project_torch
 from provisioner.settings.toml import read_toml
 from provisioner.settings.unpacked import torch_among
 
 
 def settings_of(chosen: Chosen) -> Settings:
-    return replace(load_settings(chosen.overrides, Path(chosen.folder)), cuda_required=chosen.cuda_required)
+    return replace(
+        load_settings(chosen.overrides, Path(chosen.folder), follow=False), cuda_required=chosen.cuda_required
+    )
 
 
 def choose(
@@ -39,16 +38,31 @@ def choose(
     reporter: Reporter,
 ) -> Chosen:
     cuda_required = bool(cuda_sources(Path.cwd())) if compiles_cuda is None else compiles_cuda
-    installed = torch_among(spec.sites or _visible_sites())
-    document = read_toml(file) if (file := Path("pyproject.toml")).is_file() else {}
+    is_synced = not spec.line and uv.syncs(Path.cwd())
+    site = uv.site_of_project(Path.cwd()) if is_synced else None
+    installed = torch_among([str(site)] if site else spec.sites or _visible_sites())
+    document = read_toml(pyproject) if (pyproject := Path("pyproject.toml")).is_file() else {}
 
     def with_overrides(overrides: dict[str, str]) -> Settings:
-        return replace(load_settings(overrides), cuda_required=cuda_required)
+        return replace(load_settings(overrides, follow=False), cuda_required=cuda_required)
 
     own = with_overrides({})
     beside_torch = own.runtime == "torch"
-    is_followed = installed and beside_torch and not own.is_given
+    is_open = own.comes_from("torch", Layer.DEFAULT) and not own.is_given
+    declared, file = _project_torch(spec, own, is_synced) if is_open else (Declared(), None)
+    # By now uv.lock has the torch that uv is about to install, in place of the one that is there.
+    is_coming = is_synced and declared.is_from_lock and beside_torch
+    is_followed = installed and beside_torch and not own.is_given and not is_coming
     followed = _following(installed.identity, own, reporter) if installed and is_followed else {}
+    is_declared = bool(declared.specifier and not followed and not own.lock_path.exists())
+    if is_declared and (declared.is_from_lock or declared.flavour):
+        followed = {"torch": declared.specifier}
+        flavour_name = declared.installs if beside_torch else declared.flavour
+        followed |= (
+            {"flavour": flavour_name} if flavour_name and own.comes_from("flavour", Layer.DEFAULT) else {}
+        )
+    for remark in () if followed else declared.remarks:
+        reporter.note(remark)
     # The build cannot see the environment that `installed` means, so that torch is named by its folder.
     its_files = {"torch": "latest", "archive": str(installed.path)} if installed else {}
     if own.installed and not own.archive:
@@ -62,24 +76,24 @@ def choose(
         try:
             choice = resolve(settings, reporter)
         except Unavailable:
-            if not (is_followed and followed) or project_lock(own):
+            if not (is_followed and followed) or is_declared or project_lock(own):
                 raise
             # A nightly that upstream has deleted, or a build of the user's own.
             overrides |= its_files
             settings = with_overrides(overrides)
             choice = resolve(settings, reporter)
         is_guess = beside_torch and not (settings.torch or settings.is_given or project_lock(settings))
-        declared = _declared_torch(document) if is_guess and own.comes_from("torch", Layer.DEFAULT) else ""
-        if declared and not values.allows(declared, choice.plan.version):
-            overrides["torch"] = declared
+        if is_declared and not values.allows(declared.specifier, choice.plan.version):
+            overrides["torch"] = declared.specifier
             settings = with_overrides(overrides)
-            choice = replace(resolve(settings, reporter), source=f"the project's torch{declared}")
+            choice = replace(resolve(settings, reporter), source=f"the project's torch{declared.specifier}")
         plan, version, flavour = choice.plan.to_json(), choice.plan.version, choice.plan.flavour
         why = f"the installed torch {installed.identity}" if installed and followed else choice.source
+        why = str(file) if is_declared and followed else why
         why = why if own.comes_from("torch", Layer.DEFAULT) else spec.origin or own.origin("torch").shown
         runtime = "pip's torch" if beside_torch else "the cache"
         reporter.note(f"building for torch {choice.plan} (from {why}), to run against {runtime}")
-        if is_guess and "==" not in declared:
+        if is_guess and "==" not in declared.specifier:
             reporter.warn(
                 f"no version is set and no installed torch can be seen from the build, so {version} "
                 f'{flavour} is a guess. Set LIBTORCH_VERSION, or torch = "..." in [tool.provision].'
@@ -105,35 +119,26 @@ def choose(
         own.arch,
         full_version(version, flavour, host_platform()),
         [10 * major + minor for major, minor in supported],
-        str(installed.path.parent) if installed else None,
+        str(installed.path.parent) if installed else str(site) if site else None,
         {key: table.get(key) for key in ("version", "dependencies") if key not in table.get("dynamic", ())},
     )
 
 
-def _declared_torch(document: dict[str, Any]) -> str:
-    """The versions that pyproject.toml allows, to build and to run, as a setting. Empty if it leaves that open."""
-    limits = []
-    for table, key in (("build-system", "requires"), ("project", "dependencies")):
-        for text in document.get(table, {}).get(key, ()):
-            with suppress(ValueError):  # Not a requirement, or one for a torch that we cannot provision.
-                each = Requirement(text)
-                if each.name.lower() == "torch" and (not each.marker or each.marker.evaluate()):
-                    limits += [values.version(str(limit).partition("+")[0]) for limit in each.specifier]
-    return ",".join(dict.fromkeys(limits))
+def _project_torch(spec: BuildSpec, settings: Settings, is_synced: bool) -> tuple[Declared, Path | None]:
+    """The uv.lock of a source that was fetched, or that uv builds for another's sake, is its authors' affair."""
+    here = Path.cwd()
+    is_fetched = (here / "PKG-INFO").exists() or bool(spec.workspace and here.is_relative_to(spec.workspace))
+    is_own = is_synced or not (is_fetched or (uv.is_building() and not spec.line))
+    if not (here / "pyproject.toml").is_file():
+        return Declared(), None
+    return project_torch(settings, with_uv_lock=is_own)
 
 
 def _visible_sites() -> list[str]:
     """Where the environment that pip or uv installs into keeps its packages."""
     # pip's isolation hides it from sys.path, but not from sysconfig.
     visible = [*map(str, sys.path), sysconfig.get_path("platlib"), sysconfig.get_path("purelib")]
-    if "UV" not in os.environ:
-        return visible
-    # uv tells a build nothing of where it installs, so look as it does: activated, .venv, the system.
-    activated = (Path(folder).parent for folder in os.get_exec_path())
-    above = (folder / ".venv" for folder in (Path.cwd(), *Path.cwd().parents))
-    others = (root for root in (*activated, *above) if root != Path(sys.prefix))
-    roots = (root for root in others if os.path.isfile(root / "pyvenv.cfg"))
-    return [*visible, *map(str, next(roots, Path(sys.base_prefix)).glob("lib/python3*/site-packages"))]
+    return [*visible, *uv.likely_sites()] if uv.is_building() else visible
 
 
 def _following(installed: Identity, settings: Settings, reporter: Reporter) -> dict[str, str]:

@@ -38,7 +38,7 @@ def judge(wheel: WheelFacts, target: Target, linkage: Linkage = _NOTHING_LINKED)
         return Verdict("does not fit", reason, unchecked)
     for reason in (*_doubts(wheel, target), *linkage.doubts):
         return Verdict("unknown", reason, unchecked)
-    if _names_minor(wheel, target):
+    if names_minor(wheel, target.version, target.markers):
         return Verdict("fits", f"it was built for torch {dotted(_minor(target))}", unchecked)
     return Verdict("fits", "it keeps to torch's stable ABI", unchecked)
 
@@ -132,7 +132,7 @@ def _doubts(wheel: WheelFacts, target: Target) -> Iterator[str]:
         yield "its binaries were not read"
         return
     binaries = wheel.binaries.values()
-    if not _names_minor(wheel, target):
+    if not names_minor(wheel, target.version, target.markers):
         # Its symbols prove nothing, since a class's layout can change under the same names.
         if any(each.uses_classes for each in binaries) or not any(each.uses_c_functions for each in binaries):
             yield "it neither names the torch that it was built for nor keeps to the stable ABI"
@@ -142,9 +142,9 @@ def _doubts(wheel: WheelFacts, target: Target) -> Iterator[str]:
         yield f"it has no GPU code, and its label does not name {target.flavour}"
 
 
-def _names_minor(wheel: WheelFacts, target: Target) -> bool:
+def names_minor(wheel: WheelFacts, version: str, markers: Mapping[str, str]) -> bool:
     """By its label, or by a requirement that allows no other minor version."""
-    (major, minor), specifier = _minor(target), torch_specifier(wheel, target.markers)
+    (major, minor), specifier = (*release_numbers(version), 0)[:2], torch_specifier(wheel, markers)
     others = [
         Version(f"{major}.{other}.{patch}")
         for other in range(minor + 20)

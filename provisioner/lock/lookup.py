@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 from provisioner.errors import ProvisionError
@@ -9,7 +10,8 @@ from provisioner.lock.file import Lock, read_lock, required_lock
 from provisioner.model.plan import Plan
 from provisioner.report import Reporter
 from provisioner.resolve.query import Choice, Query
-from provisioner.settings.model import LOCK_NAME, Settings
+from provisioner.settings import values
+from provisioner.settings.model import LOCK_NAME, Layer, Settings, project_torch
 from provisioner.store.cache import Cache
 
 
@@ -25,6 +27,7 @@ def from_lock(query: Query, reporter: Reporter) -> Choice | None:
     if plan := query.best_of(lock.plans):
         if settings.upgrade:
             reporter.warn(f"{LOCK_NAME} decides, not --upgrade. `provision lock --upgrade` moves it.")
+        _warn_if_behind_project(query, plan, reporter)
         return Choice(_with_unlocked_ops(query, plan, reporter), LOCK_NAME)
     source = "" if settings.source == "auto" else f" from --source {settings.source}"
     asked = f"{query} from --archive" if settings.archive else f"{query}{source}"
@@ -37,13 +40,30 @@ def from_lock(query: Query, reporter: Reporter) -> Choice | None:
     return None
 
 
+def _warn_if_behind_project(query: Query, plan: Plan, reporter: Reporter) -> None:
+    if query.settings.comes_from("torch", Layer.DEFAULT) and not query.settings.is_given:
+        with suppress(ProvisionError):  # Its files have no say here, so they cannot stop us either.
+            declared, file = project_torch(query.settings)
+            if declared.specifier and not values.allows(declared.specifier, plan.version):
+                reporter.warn(
+                    f"{LOCK_NAME} decides on torch {plan.version}, though {file} asks for torch{declared.specifier}. "
+                    "`provision lock --upgrade` follows that."
+                )
+
+
+def unlocked_ops(query: Query, plan: Plan) -> str | None:
+    """A sentence on the packages that are asked for and that this build of the lock lacks."""
+    names = " and no ".join(
+        each.label + " with these contents" * bool(each.wheel) for each in query.lacking_ops(plan)
+    )
+    return f"{query.settings.lock_path} has no {names} for torch {plan}." if names else None
+
+
 def _with_unlocked_ops(query: Query, plan: Plan, reporter: Reporter) -> Plan:
     """The lock's torch holds, with the packages that the cache remembers for it. Else the plan lacks them."""
-    settings, lacking = query.settings, query.lacking_ops(plan)
-    if not lacking:
+    settings = query.settings
+    if not (problem := unlocked_ops(query, plan)):
         return plan
-    names = " and no ".join(each.label + " with these contents" * bool(each.wheel) for each in lacking)
-    problem = f"{settings.lock_path} has no {names} for torch {plan}."
     if settings.locked:
         raise ProvisionError(
             problem, "Run `provision lock --no-locked` with these settings, or drop --locked."

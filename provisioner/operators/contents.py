@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import posixpath
 import re
 from collections.abc import Mapping
@@ -11,13 +12,17 @@ from provisioner import libraries
 from provisioner.elf.sections import mentions
 from provisioner.elf.symbols import Symbols
 from provisioner.fit.facts import Binary
+from provisioner.model.plan import Plan
+from provisioner.model.versions import release_numbers
 
 _DEFINES = re.compile(
-    r"_ZN5torch7Library4_def|aoti_torch_library_def|torch_library_def|_ZNO?3c1017RegisterOperators"
+    r"_ZNR?5torch7Library4_def|aoti_torch_library_def|torch_library_def|_ZNO?3c1017RegisterOperators"
     r"|_ZN5torch3jit16registerOperator|_ZN5torch(6detail10class_baseC|19registerCustomClass)"
 )
 _IMPLEMENTS = re.compile(r"_ZN5torch7LibraryC[12]|aoti_torch_library_init_")
 _PYTHONS = re.compile(r"_?Py[A-Z_]|THP[A-Z]|_Z.*(8pybind11|7_object|THP[A-Z])")
+# A schema, or the whole name of an operator that is not torch's.
+_OPERATOR = rb"(?<![^\0])(?!(?:at|aten|c10|prim|std|torch)::)(?:[\w.:]+\([ -~]*\) -> [ -~]+|\w+::\w+(?=\0))"
 # All that the init of an empty module calls. Only Python would run that init.
 EMPTY_INIT = frozenset({"PyModule_Create2", "PyModuleDef_Init", "PyUnstable_Module_SetGIL"})
 
@@ -44,22 +49,25 @@ def registers_operators(symbols: Symbols) -> bool:
     return defines_operators(symbols) or any(_IMPLEMENTS.match(symbol.name) for symbol in symbols.imports)
 
 
-def sort_out(binaries: Mapping[str, Binary], *, for_cuda: bool) -> Contents:
+def sort_out(binaries: Mapping[str, Binary], plan: Plan) -> Contents:
     contents = Contents([], {}, {})
-    candidates = [name for name in sorted(binaries) if _is_candidate(name, binaries[name])]
-    for name in candidates:
-        problems = (_problem(each, binaries) for each in (name, *_bundled_for(name, binaries).values()))
-        if problem := next(filter(None, problems), None):
+    # Of libraries that define the same operators, the first stays: the one for this flavour, and the plainest.
+    unwanted = "cpu" if plan.is_cuda else "cuda"
+    candidates = [name for name in binaries if _is_candidate(name, binaries[name])]
+    twins: dict[str, str] = {}
+    for name in sorted(candidates, key=lambda name: (unwanted in name, len(name), name)):
+        needed = (name, *_bundled_for(name, binaries).values())
+        if problem := next(filter(None, (_problem(each, binaries, plan) for each in needed)), None):
             contents.left_out[name] = problem
-    usable = [name for name in candidates if name not in contents.left_out]
-    unwanted, wanted = ("cpu", "cuda") if for_cuda else ("cuda", "cpu")
-    for name in usable:
-        twin = name.replace(unwanted, wanted)
-        if twin != name and twin in usable and _define_the_same(binaries[name], binaries[twin]):
-            contents.left_out[name] = f"{twin} defines the same operators"
+        elif twin := next((each for each in contents.operators if _are_twins(each, name, binaries)), None):
+            contents.left_out[name], twins[name] = f"{twin} defines the same operators", twin
         else:
             contents.operators.append(name)
-            contents.bundled.update(_bundled_for(name, binaries))
+    contents.operators.sort()
+    for name in contents.operators:
+        contents.bundled.update(
+            {need: twins.get(own, own) for need, own in _bundled_for(name, binaries).items()}
+        )
     return contents
 
 
@@ -94,8 +102,10 @@ def _bundled_for(member: str, binaries: Mapping[str, Binary]) -> dict[str, str]:
     return found
 
 
-def _problem(member: str, binaries: Mapping[str, Binary]) -> str | None:
-    binary = binaries[member]
+def _problem(member: str, binaries: Mapping[str, Binary], plan: Plan) -> str | None:
+    binary, release = binaries[member], re.search(r"(?<![^/])torch[-_]?(2)[._](\d+)[^/]*/", member)
+    if release and tuple(map(int, release.groups())) != release_numbers(plan.version)[:2]:
+        return f"it is for torch {'.'.join(release.groups())}"
     if any(_PYTHONS.match(each.name) and each.name not in EMPTY_INIT for each in binary.symbols.imports):
         return "it needs Python"
     for need in binary.elf.needed:
@@ -110,15 +120,15 @@ def _problem(member: str, binaries: Mapping[str, Binary]) -> str | None:
     return None
 
 
-def _define_the_same(one: Binary, other: Binary) -> bool:
-    """Some wheels have each library twice, with and without CUDA. To load both would end the program."""
-    names = (
-        mentions(each.path, rb"(?<![^\0])(?!(?:at|aten|c10|prim|std|torch)::)\w+::\w+(?=[(.\0])")
-        | mentions(each.path, rb"(?<![^\0])[\w.]+\([ -~]*\) -> [ -~]+")
-        for each in (one, other)
-    )
-    return (
-        defines_operators(one.symbols)
-        and defines_operators(other.symbols)
-        and bool(next(names) & next(names))
-    )
+def _are_twins(first: str, second: str, binaries: Mapping[str, Binary]) -> bool:
+    """A wheel may have a library under several names, or built in several ways. To load two ends the program."""
+    one, other = binaries[first], binaries[second]
+    if filecmp.cmp(one.path, other.path, shallow=False):
+        return True
+    if not (defines_operators(one.symbols) and defines_operators(other.symbols)):
+        return False
+    shared = mentions(one.path, _OPERATOR) & mentions(other.path, _OPERATOR)
+    # Without its namespace a schema proves little, and so does a name without its schema: it may only be called.
+    stems = sorted(re.sub(r"cpu|cuda|\..*", "", posixpath.basename(name)) for name in (first, second))
+    are_named_alike = stems[1].startswith(stems[0])
+    return any(re.match(r"\w+::[\w.]+\(", text) for text in shared) or (are_named_alike and bool(shared))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from provisioner.archive.pt2 import ModelPackage, is_zip
 from provisioner.archive.torchscript import Script, read_script
 from provisioner.elf.reader import is_elf
+from provisioner.errors import UsageError
 
 
 class Named(NamedTuple):
@@ -20,12 +21,20 @@ class Named(NamedTuple):
 def sort_files(files: list[Path], scratch: Path) -> Named:
     named = Named([], [], [], [])
     for path in dict.fromkeys(files):
+        with open(path, "rb") as file:
+            start = file.read(64)
+        if start.startswith(b"version https://git-lfs"):
+            raise UsageError(f"{path} is a pointer of Git LFS, not the file itself.", "Run `git lfs pull`.")
+        if not start and path.suffix in (".pt", ".pt2", ".ptl", ".pth", ".so"):
+            raise UsageError(f"{path} is empty.", "Export or copy it again.")
         if is_elf(path):
             named.binaries.append(path)
         elif is_zip(path) and (script := read_script(path)):
             named.scripts.append(script)
         elif is_zip(path) and (package := ModelPackage(path, scratch)).libraries:
             named.packages.append(package)
+        elif start[4:8] == b"PTMF":
+            named.scripts.append(Script(path, [], "it is a flatbuffer, which has no text of its code"))
         else:
             named.data.append(path)
     return named

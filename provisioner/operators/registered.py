@@ -21,7 +21,10 @@ from provisioner.operators.contents import defines_operators, registers_operator
 KEEP_LINKED = (
     "Link it between -Wl,--no-as-needed and -Wl,--as-needed; docs/operators.md has each build system's line."
 )
-_ADD_PACKAGE = "Provision with --ops and the package that has them, and link again."
+_ADD_PACKAGE = (
+    "Provision with --ops and the package that has them, and link again. If that package is there, "
+    "`provision libtorch --json` says which of its libraries were left out."
+)
 _NO, _PERHAPS, _YES = range(3)
 _NAMES_SHOWN = 5
 
@@ -46,7 +49,7 @@ def unregistered(process: Process, script: Script) -> Iterator[Problem]:
     evidence = dict.fromkeys(script.operators, _NO)
     for path, symbols in tables.items():
         # Without section headers there is no telling what a file imports.
-        if libraries.is_torch(path.name) or defines_operators(symbols) or not symbols.imports:
+        if libraries.is_torch(path.name) or defines_operators(symbols) or not symbols.are_known:
             for operator, weight in _evidence_in(path, [each for each in evidence if evidence[each] < _YES]):
                 evidence[operator] = max(weight, evidence[operator])
 
@@ -129,21 +132,17 @@ def _evidence_in(path: Path, operators: list[Operator]) -> list[tuple[Operator, 
         is_torch = libraries.is_torch(path.name)
         found = []
         for namespace, group in groupby(operators, lambda each: each.namespace.encode()):
+            # The linker lets a text share the end of a longer one, so nothing shows where it starts.
             is_named = namespace + b"\0" in text or namespace + b"::" in text
-            # Torch has most short words somewhere, and its own namespaces as whole texts.
-            is_own = b"\0%s\0" % namespace in text if is_torch else data.find(namespace) >= 0
+            is_mentioned = is_named or (not is_torch and data.find(namespace) >= 0)
             for operator in group:
                 name = operator.name.encode()
-                has_schema = (
-                    bool(re.search(re.escape(name) + rb"(\.\w+)?\([ -~]*\) -> ", text)) if is_own else False
-                )
-                whole = re.escape(b"%s::%s" % (namespace, name)) + (
-                    rb"(\.\w+)?\(" if is_torch else rb"[(.\0]"
-                )
-                has_name = is_own and not is_torch and name + b"\0" in text
-                has_class = is_own and operator.is_class and name + b"\0" in text
-                if is_named and (has_schema or has_name or has_class or re.search(whole, text)):
+                is_there = (is_mentioned or not is_torch) and name in text
+                has_schema = is_there and re.search(name + rb"(\.\w+)?\([ -~]*\) -> ", text)
+                # Torch has most short words somewhere.
+                has_name = is_there and (operator.is_class or not is_torch) and name + b"\0" in text
+                if is_named and (has_schema or has_name):
                     found.append((operator, _YES))
-                elif is_own or (not is_torch and re.search(re.escape(name) + rb"(\.\w+)?\(Tensor", text)):
+                elif has_schema or (is_there if is_torch else is_mentioned):
                     found.append((operator, _PERHAPS))
         return found

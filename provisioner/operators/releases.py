@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from provisioner import libraries
 from provisioner.archive.zip import check_every_member
 from provisioner.errors import IntegrityError, Unavailable, UsageError
 from provisioner.fit.facts import WheelFacts
-from provisioner.fit.judge import judge, may_name
+from provisioner.fit.judge import judge, may_name, names_minor
 from provisioner.fit.target import Target, target_without_host
 from provisioner.model.flavour import CPU
 from provisioner.model.plan import OperatorPackage, Plan
@@ -53,6 +54,7 @@ class Releases:
     def __init__(self, wanted: Wanted, settings: Settings, catalog: Catalog, archives: Archives) -> None:
         self.wanted, self._settings, self._catalog, self._archives = wanted, settings, catalog, archives
         self._described = Memo(self._describe)
+        self._stable: dict[Offer, bool] = {}
         self.misfits: list[Misfit] = []
 
     def newest_for(self, plan: Plan) -> OperatorPackage | None:
@@ -72,13 +74,25 @@ class Releases:
         return None
 
     def may_serve(self, version: str, plan: Plan) -> bool:
-        """Whether a release says that it is for this other version of torch."""
+        """Whether a release is for this other version of torch, in some flavour."""
         offers = [offer for release in self._by_release(plan) for offer in release]
-        wheels = self._catalog.workers.map(self._described, offers)
-        return any(
-            may_name(wheel, version, plan.platform.markers, unless_said=bool(self.wanted.wheel))
-            for wheel in wheels
-        )
+        markers, is_named = plan.platform.markers, bool(self.wanted.wheel)
+        for offer, wheel in zip(offers, self._catalog.workers.map(self._described, offers), strict=True):
+            is_allowed = may_name(wheel, version, markers, unless_said=is_named)
+            if is_allowed and (
+                is_named or names_minor(wheel, version, markers) or self._is_stable(offer, plan)
+            ):
+                return True
+        return False
+
+    def _is_stable(self, offer: Offer, plan: Plan) -> bool:
+        """Only such a wheel is known to serve a range of versions."""
+        if offer not in self._stable:
+            self._stable[offer] = False
+            with suppress(Unavailable):
+                binaries = (self._read(offer, plan).binaries or {}).values()
+                self._stable[offer] = not any(binary.uses_classes for binary in binaries)
+        return self._stable[offer]
 
     def _targets(self, plan: Plan) -> list[Target]:
         target = target_without_host(plan, self._settings.unpacked)
@@ -136,7 +150,10 @@ class Releases:
         if self.wanted.wheel:
             return Unavailable(f"{label} is not for {plan.platform}.", "Name the wheel for that platform.")
         if self._settings.offline:
-            return Unavailable(f"{label} is not in the cache, and --offline allows no network.", OFFLINE_STEP)
+            return Unavailable(
+                f"No prefix in the cache has {label} and all else that is asked for, and --offline allows no network.",
+                OFFLINE_STEP,
+            )
         step = (
             "Check its version."
             if has_others
@@ -179,7 +196,7 @@ class Releases:
             try:
                 wheel = WheelFacts(offer.version).with_contents(file.path, Path(scratch), filename)
                 binaries = wheel.binaries or {}
-                contents = sort_out(binaries, for_cuda=plan.is_cuda)
+                contents = sort_out(binaries, plan)
             except IntegrityError as error:
                 raise IntegrityError(f"{shown(offer.link.url)}: {error.cause}", error.next_step) from None
         if not contents.operators:

@@ -71,7 +71,8 @@ class Query:
 
     def key_beside(self, locked: Plan) -> str:
         """For the operator packages that a lock's build lacks."""
-        return short_hash([self.key, locked.prefix_name("full")])
+        anyhow = replace(self.settings, torch="", flavour=locked.flavour, platform=locked.platform)
+        return short_hash([Query(anyhow).key, locked.prefix_name("full")])
 
     def _own_parts(self) -> list[object]:
         settings = self.settings
@@ -136,8 +137,12 @@ class Query:
                 None,
                 wheel.sha256,
             )
-        if wanted.name != wheel.name or not wanted.specifier:
-            return wanted.name == wheel.name
+        if (
+            wanted.name != wheel.name or wheel.origin == "archive"
+        ):  # That one serves only those who name its path.
+            return False
+        if not wanted.specifier:
+            return True
         from packaging.specifiers import SpecifierSet
 
         return SpecifierSet(wanted.specifier).contains(wheel.filename.split("-")[1], True)

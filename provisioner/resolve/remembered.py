@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from provisioner.resolve import release_0_1
 from provisioner.resolve.query import Choice, Query
+from provisioner.settings.model import Layer
 from provisioner.store.cache import Cache
 
 REMEMBERED = "the cache, which remembers this request (--upgrade looks for newer)"
@@ -14,22 +17,20 @@ def from_cache(query: Query, cache: Cache) -> Choice | None:
     if settings.upgrade and not settings.offline:
         return None
     remembered = cache.recall(query.key)
+    if not remembered and settings.torch and settings.comes_from("torch", Layer.DEFAULT):
+        # The version is the Python project's. What this project was given without it stays, if it fits.
+        flavours = (
+            [settings.flavour, None] if settings.comes_from("flavour", Layer.DEFAULT) else [settings.flavour]
+        )
+        earlier = (cache.recall(Query(replace(settings, torch="", flavour=each)).key) for each in flavours)
+        remembered = next((plan for plan in earlier if plan and query.fits(plan)), None)
     if not remembered and (settings.offline or settings.is_given):  # No index has a say in this torch.
         remembered = release_0_1.remembered(query, cache)
     if not settings.offline:
         return Choice(remembered, REMEMBERED) if remembered else None
     cached = [plan for plan in cache.plans() if plan.is_cuda or not query.auto.cuda_required]
     cached = [plan for plan in cached if settings.is_given or not plan.torch.is_folder]
-    # A wheel from a path serves only those who name that path.
-    paths = {each.name for each in query.ops if each.wheel}
-    cached = [
-        plan
-        for plan in cached
-        if not query.lacking_ops(plan)
-        and all(
-            each.wheel.origin != "archive" or each.wheel.name in paths for each in query.narrowed(plan).ops
-        )
-    ]
+    cached = [plan for plan in cached if not query.lacking_ops(plan)]
     # With no network, a build that is here in this profile beats one that is only remembered.
     ready = [
         plan

@@ -64,6 +64,11 @@ def torch_backend(start: Path) -> tuple[str, str] | None:
         return UvSettings(start).torch_backend()
 
 
+def uv_workspace(project: Path) -> Path:
+    with _reading("uv"):
+        return UvSettings(project).workspace or project
+
+
 @contextmanager
 def _reading(installer: str) -> Iterator[None]:
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from functools import cached_property
 from pathlib import Path
@@ -17,10 +17,12 @@ from provisioner.model.flavour import Flavour
 from provisioner.model.plan import PROFILES, Profile
 from provisioner.model.platform import SYSTEMS, Platform
 from provisioner.settings import architectures, operators, values
-from provisioner.settings.installers import installer_setup, torch_backend
+from provisioner.settings.declared import Declared, declared_torch
+from provisioner.settings.installers import installer_setup, torch_backend, uv_workspace
 from provisioner.settings.setup import Setup
 from provisioner.settings.toml import Unquoted, folders_upwards, read_toml
 from provisioner.settings.unpacked import UnpackedTorch, installed_torch, unpacked_at
+from provisioner.store.cache import Cache
 from provisioner.urls import is_local, local_path
 
 LOCK_NAME = "libtorch.lock"
@@ -73,6 +75,8 @@ class Settings:
     foreign_backend: str | None = None
     # Set by callers that compile CUDA code: `auto` must not fall back to cpu.
     cuda_required: bool = False
+    # What there is to say of the torch that the Python project names.
+    remarks: tuple[str, ...] = ()
     origins: Mapping[str, Origin] = field(default_factory=dict)
 
     def origin(self, name: str) -> Origin:
@@ -174,8 +178,10 @@ OPTIONS = {option.name: option for option in (
 _OTHER_SPELLINGS = {"version": "torch", "flavor": "flavour", "with": "groups"}
 
 
-def load_settings(given: Mapping[str, object] | None = None, start: Path | None = None) -> Settings:
-    """`given` beats the environment, which beats the project's file."""
+def load_settings(
+    given: Mapping[str, object] | None = None, start: Path | None = None, *, follow: bool = True
+) -> Settings:
+    """`given` beats the environment, which beats the project's file. Last we `follow` its uv.lock and its pins."""
     require_supported_system()
     here = start or Path.cwd()
     project, file, table = _find_project(here)
@@ -209,9 +215,37 @@ def load_settings(given: Mapping[str, object] | None = None, start: Path | None 
         chosen["offline"], origins["offline"] = True, Origin(Layer.ENVIRONMENT, "NIX_BUILD_TOP")
     if "cache_dir" not in chosen:
         chosen["cache_dir"] = _default_cache_dir()
-    return Settings(
-        here, project, file, upgrade=bool((given or {}).get("upgrade")), origins=origins, **chosen
-    )
+    upgrade = bool((given or {}).get("upgrade"))
+    settings = Settings(here, project, file, upgrade=upgrade, origins=origins, **chosen)
+    return following_project(settings) if follow and not settings.lock_path.exists() else settings
+
+
+def following_project(settings: Settings) -> Settings:
+    """With the torch that the Python project names, if no setting names one."""
+    if not settings.comes_from("torch", Layer.DEFAULT) or settings.is_given:
+        return settings
+    declared, file = project_torch(settings)
+    settings = replace(settings, remarks=declared.remarks)
+    if not declared.specifier:
+        return settings
+    origin = Origin(Layer.DEFAULT, str(file))
+    said = f"following {file}, which asks for torch{declared.specifier}"
+    if declared.flavour and settings.comes_from("flavour", Layer.DEFAULT):
+        said += f"+{declared.flavour}"
+        origins = {**settings.origins, "flavour": origin}
+        settings = replace(settings, flavour=Flavour.parse(declared.flavour), origins=origins)
+    origins = {**settings.origins, "torch": origin}
+    return replace(settings, torch=declared.specifier, origins=origins, remarks=(*declared.remarks, said))
+
+
+def project_torch(settings: Settings, *, with_uv_lock: bool = True) -> tuple[Declared, Path | None]:
+    """And the file that names it."""
+    files = (folder / "pyproject.toml" for folder in _folders_from(settings.start))
+    if (pyproject := next(filter(Path.is_file, files), None)) is None:
+        return Declared(), None
+    uv_lock = uv_workspace(pyproject.parent) / "uv.lock" if with_uv_lock else None
+    declared = declared_torch(pyproject, uv_lock, settings.platform, Cache(settings.cache_dir))
+    return declared, uv_lock if declared.is_from_lock else pyproject
 
 
 def require_supported_system() -> None:
@@ -222,10 +256,12 @@ def require_supported_system() -> None:
 
 def settings_files(settings: Settings) -> list[Path]:
     """Every file whose change, or whose appearing, could give other settings or another lock."""
-    names = ("pyproject.toml", "provision.toml", LOCK_NAME, "uv.toml")
+    names = ("pyproject.toml", "provision.toml", LOCK_NAME, "uv.toml", "uv.lock")
     return [
         *(folder / name for folder in _folders_from(Path.cwd()) for name in names),
         *settings.installers.files,
+        *(each.wheel for each in settings.ops if each.wheel),
+        *([local_path(settings.archive)] if settings.archive and is_local(settings.archive) else []),
     ]
 
 

@@ -44,6 +44,11 @@ class UvSettings:
     def has_project(self) -> bool:
         return bool(self._project)
 
+    @property
+    def workspace(self) -> Path | None:
+        """The folder that has the project's uv.lock."""
+        return self._pyprojects[-1].base if self._pyprojects else None
+
     def torch_backend(self) -> tuple[str, str] | None:
         """The value, and where it stands."""
         layer = next((layer for layer in self._layers if layer.table.get("torch-backend")), None)

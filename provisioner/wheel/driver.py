@@ -16,6 +16,7 @@ from provisioner.wheel.finishing import finish
 from provisioner.wheel.job import Built, Failed, Job
 from provisioner.wheel.leftovers import reach_of
 from provisioner.wheel.prebuilt import take_prebuilt
+from provisioner.wheel.python_versions import require_allowed
 from provisioner.wheel.sdists import source_folder
 from provisioner.wheel.sources import Source
 from provisioner.wheel.supervisor import Supervisor
@@ -52,6 +53,7 @@ def _compile(job: Job, source: Source, workspace: Path, locks: list[int]) -> Bui
     settings = job.settings
     with contained(locks):
         project = source_folder(source, workspace, settings, job.pip, job.reporter)
+    require_allowed(project, job.interpreter)
     if project.is_relative_to(workspace) and settings.lock_path.exists():
         shutil.copyfile(settings.lock_path, project / settings.lock_path.name)
     with (

@@ -25,6 +25,7 @@ from provisioner.toolchain.architectures import devices
 from provisioner.wheel.device_code import checked_code
 from provisioner.wheel.job import Built
 from provisioner.wheel.leftovers import taken_as_it_was
+from provisioner.wheel.python_versions import require_allowed_by
 from provisioner.wheel.real_torch import distribution_version
 from provisioner.wheel.supervisor import Supervisor
 
@@ -33,6 +34,8 @@ def finish(label: str, wheel: Path, build: Supervisor) -> Built:
     job, tree = build.job, build.workspace / "unpacked"
     _unpack(wheel, tree, checked=bool(build.chosen))
     refuse_stubs(wheel)
+    for metadata in tree.glob("*.dist-info/METADATA"):
+        require_allowed_by(metadata, job.interpreter)
     binaries, arch = dict(_binaries(tree)), (build.chosen or job.settings).arch
     architectures = checked_code(binaries, devices(arch) if arch else [], job.reporter)
     _require_cuda_code(tree, bool(binaries), build)

@@ -8,7 +8,7 @@ from provisioner.errors import ProvisionError, Unavailable
 from provisioner.extension.choice import settings_of
 from provisioner.extension.spec import Chosen
 from provisioner.model.plan import Plan
-from provisioner.report import human_size
+from provisioner.report import Reporter, human_size
 from provisioner.settings.unpacked import torch_among
 from provisioner.sources.connect import connect
 from provisioner.sources.offers import preferred
@@ -78,6 +78,15 @@ def distribution_version(chosen: Chosen, sites: list[str]) -> str:
     if plan.torch.is_wheel and not plan.cut_from and plan.torch.filename.startswith("torch-"):
         return plan.torch.filename.split("-")[1]
     return chosen.torch_version
+
+
+def warn_if_not_on_pypi(chosen: Chosen, sites: list[str], reporter: Reporter) -> None:
+    exact = distribution_version(chosen, sites)
+    if "+" in exact and not _site_with(chosen, sites):
+        reporter.warn(
+            f"the wheel will require torch==={exact}, which PyPI lacks. PyTorch's index {SITE}/whl/{chosen.flavour} "
+            "has it, so give that to pip or uv. Or name the flavour that PyPI has."
+        )
 
 
 def _site_with(chosen: Chosen, sites: list[str]) -> Path | None:

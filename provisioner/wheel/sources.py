@@ -11,6 +11,9 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from provisioner.errors import UsageError
+from provisioner.settings import values
+from provisioner.settings.declared import Declared
+from provisioner.settings.model import Layer, Settings, project_torch
 from provisioner.settings.unpacked import torch_among
 from provisioner.toolchain.interpreter import Interpreter
 from provisioner.urls import shown
@@ -74,15 +77,21 @@ def from_files(files: Sequence[str], interpreter: Interpreter, pip: Pip) -> list
     return sources
 
 
-def pinned_torch(sources: Sequence[Source], interpreter: Interpreter) -> str | None:
-    """The version that a requirement file gives torch, unless the installed torch is that one."""
+def pinned_torch(
+    sources: Sequence[Source], interpreter: Interpreter, settings: Settings
+) -> tuple[str, str] | None:
+    """The version, and who pins it: a requirement file, or else the current project if no torch is installed."""
     installed = torch_among(interpreter.sites)
     for source in sources:
         if source.left_to_pip and source.requirement and source.requirement.name == "torch":
             allowed = source.requirement.specifier
             exact = [each.version.removesuffix(".*") for each in allowed if each.operator in ("==", "===")]
             if exact and not (installed and allowed.contains(str(installed.identity), prereleases=True)):
-                return exact[0]
+                return exact[0], "the requirements"
+    declared, file = (Declared(), None) if installed else project_torch(settings)
+    if version := values.exact_version(declared.specifier):
+        is_flavour_open = declared.installs and settings.comes_from("flavour", Layer.DEFAULT)
+        return f"{version}+{declared.installs}" if is_flavour_open else version, str(file)
     return None
 
 

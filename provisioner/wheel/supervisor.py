@@ -25,6 +25,7 @@ from provisioner.toolchain.caching import for_caches
 from provisioner.toolchain.variables import cache_defaults
 from provisioner.wheel.failure import BuildFailed
 from provisioner.wheel.job import Job
+from provisioner.wheel.real_torch import warn_if_not_on_pypi
 
 _ENTRY_POINTS = "[setuptools.finalize_distribution_options]\nprovisioner = provisioner.entry_point:attach\n"
 _RUNNER = """import sys
@@ -66,7 +67,13 @@ class Supervisor(ExitStack):
     def prepare(self, need: Need) -> tuple[BuildSpec, dict[str, str]]:
         """Without being asked."""
         question = Question(need, None, str(self.source), str(self._site), self._variables)
-        return self._preparation.answer(replace(self.spec, chosen=self.chosen), question)
+        return self._answer(replace(self.spec, chosen=self.chosen), question)
+
+    def _answer(self, spec: BuildSpec, question: Question) -> tuple[BuildSpec, dict[str, str]]:
+        spec, variables = self._preparation.answer(spec, question)
+        if self.job.exact_torch and spec.chosen and spec.chosen.runtime == "torch":
+            warn_if_not_on_pypi(spec.chosen, self.job.interpreter.sites, self._reporter)
+        return spec, variables
 
     def install(self, requirements: set[str]) -> None:
         if not requirements <= self._installed:
@@ -102,7 +109,7 @@ class Supervisor(ExitStack):
             return None
         spec, question = BuildSpec.from_json(message["spec"]), Question(*message["question"])
         try:
-            spec, variables = self._preparation.answer(spec, question)
+            spec, variables = self._answer(spec, question)
         except ProvisionError as error:
             return {"error": [error.cause, error.next_step]}
         return {"spec": asdict(spec), "variables": variables}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.archives import wheel
 from support.commands import REPOSITORY, error_of, json_of, needs, prefix_of, provision, run, run_bare
 from support.real import CPU_BUILD, CUDA_BUILD, build_cargo_example, selecting, x86_only
 
@@ -17,7 +18,9 @@ SEVERAL = """import torch, torchaudio, torchvision, squareplus
 class Several(torch.nn.Module):
     def forward(self, x):
         smooth = torch.ops.squareplus.forward(x, 4.0)
-        sound = torchaudio.functional.lfilter(smooth, torch.tensor([1.0, 0.5]), torch.tensor([0.2, 0.1]))
+        padded = torch.zeros(1, 1, 4)
+        torch.ops.torchaudio._lfilter_core_loop(smooth.reshape(1, 1, 3), torch.tensor([[0.5, 1.0]]), padded)
+        sound = padded.flatten()[1:]
         boxes = torch.stack([x, x, x + 9, x + 9], 1)
         return torch.cat([sound, torch.ops.torchvision.nms(boxes, sound, 0.6).float()])
 model = torch.jit.script(Several())
@@ -79,7 +82,7 @@ def test_a_published_package_loads_and_registers_its_operators():
 def test_faster_rcnn_gives_pythons_boxes(version, example, python_with):
     project = example("operators")
     summary = json.loads(provision("libtorch", version, "--flavour", "cpu", "--json", cwd=project).stdout)
-    expected = exported(python_with(summary["version"], "torchvision", "torchaudio"))
+    expected = exported(python_with(CPU_BUILD[0], "torchvision", "torchaudio"))  # 2.16 cannot export it.
     run("cmake", "-S", project, "-B", "build", f"-DCMAKE_PREFIX_PATH={summary['prefix']}")
     run("cmake", "--build", "build")
     run("cmake", "--install", "build", "--prefix", "installed")
@@ -113,13 +116,13 @@ def test_it_runs_on_a_gpu(profile, python_with):
 @x86_only
 def test_our_example_runs_beside_torchvision_and_torchaudio(example, python_with):
     python = python_with(CUDA_BUILD[0], "torchvision", "torchaudio")
-    wheel = provision("wheel", example("setuptools"), *selecting(CUDA_BUILD), "--arch", "8.6").stdout.strip()
-    run("uv", "pip", "install", "--no-deps", "--python", python, "--target", "site", wheel)
+    ours = provision("wheel", example("setuptools"), *selecting(CUDA_BUILD), "--arch", "8.6").stdout.strip()
+    run("uv", "pip", "install", "--no-deps", "--python", python, "--target", "site", ours)
     Path("several.py").write_text(SEVERAL)
     expected = pytest.approx(
         json.loads(run(python, "several.py", env={"PYTHONPATH": "site"}).stdout), abs=1e-6
     )
-    packages = ("--ops", "torchvision", "--ops", "torchaudio", "--ops", wheel)
+    packages = ("--ops", "torchvision", "--ops", "torchaudio", "--ops", ours)
     check_from_cache_and_bundle(compiled(*selecting(CPU_BUILD), *packages), "several.pt", expected)
     assert (
         result_of(compiled(*selecting(CUDA_BUILD), *packages), "several.pt", CUDA_VISIBLE_DEVICES="")
@@ -149,3 +152,25 @@ def test_the_docs_call_an_operator_without_headers(version):
     flags = " ".join(provision("emit", kind, *options).stdout for kind in ("cflags", "ldflags"))
     run("c++", "main.cpp", *shlex.split(flags))
     run("env", "-i", "./a.out", status=2)
+
+
+def test_torchs_own_operators_and_a_librarys_twin_are_known_from_real_files(python_with):
+    quantize = "torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.LSTM(2, 2)))"
+    run(
+        python_with(CPU_BUILD[0], "torchvision", "torchaudio"),
+        "-c",
+        f"import torch; torch.jit.script({quantize}).save('q.pt')",
+    )
+    assert "missing-operator" not in str(json_of("doctor", compiled(*selecting(CPU_BUILD)), "q.pt"))
+    source = 'TORCH_LIBRARY(twin, m) { m.def("add_one_to_each(Tensor x) -> Tensor"); }'
+    Path("twin.cpp").write_text(f"#include <torch/library.h>\n{source}")
+    run(
+        "c++",
+        "-shared",
+        "-fPIC",
+        "twin.cpp",
+        *shlex.split(provision("emit", "cflags", *selecting(CPU_BUILD)).stdout),
+    )
+    data = Path("a.out").read_bytes()
+    twins = wheel("twin", "1", {"twin/_C.so": data, "twin/_C_avx2.so": data + b"\0"}).save(Path.cwd())
+    assert json_of("libtorch", *selecting(CPU_BUILD), "--ops", twins)["ops"][0]["libraries"] == ["twin/_C.so"]

@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
+import ssl
 import sys
 from pathlib import Path
 
 import pytest
 
 from support.builds import wait_until
-from support.commands import PROVISION, json_of, needs, prefix_of, provision, run, run_bare, start
+from support.commands import PROVISION, REPOSITORY, json_of, needs, prefix_of, provision, run, run_bare, start
 from support.real import (
     CPU_BUILD,
     CUDA_BUILD,
@@ -148,3 +149,57 @@ def test_a_bundle_of_tch_runs_in_a_minimal_root(example, python_with, in_minimal
     inside, enter = in_minimal_root("bundle")
     output = run(*enter, inside / "bin/infer", inside / model.name, *numbers).stdout
     assert json.loads(output.splitlines()[0]) == from_python
+
+
+@needs("git")
+def test_a_clone_builds_in_a_root_with_only_python_git_cmake_and_make(minimal_root, example, tmp_path):
+    root = tmp_path / "root"
+    run("cp", "-a", minimal_root, root)
+    # The root reaches the package sources as this machine does.
+    for path in ("/etc/resolv.conf", "/etc/hosts", *map(str, Path("/etc/apt/apt.conf.d").glob("*prox*"))):
+        shutil.copy(path, root / path[1:])
+    inside = (
+        "unshare",
+        "--pid",
+        "--fork",
+        f"--root={root}",
+        "--mount-proc",
+        "env",
+        "-i",
+        "PATH=/usr/bin:/usr/sbin",
+    )
+    inside += (
+        *(f"{name}={value}" for name, value in os.environ.items() if name.lower().endswith("_proxy")),
+        "HOME=/root",
+    )
+    tools = "python3 python3-venv git cmake make ca-certificates"
+    run(*inside, "sh", "-c", f"apt-get update && apt-get install --yes --no-install-recommends {tools}")
+    shutil.copy(
+        ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt",
+        root / "authorities.pem",
+    )
+    inside += ("SSL_CERT_FILE=/authorities.pem", "PIP_CERT=/authorities.pem")
+    assert run(*inside, "sh", "-c", "command -v c++ cc as ld provision", status=None).stdout == ""
+
+    run("git", "clone", REPOSITORY, root / "srv/provisioner")
+    commit = run("git", "-C", root / "srv/provisioner", "rev-parse", "HEAD").stdout.strip()
+    project = Path(shutil.move(example("make"), root / "srv/app"))
+    bootstrap = provision(
+        "emit", "bootstrap", "--from", f"git+file://localhost/srv/provisioner@{commit}"
+    ).stdout
+    (project / "provision.cmake").write_text(bootstrap)
+    (project / "provision.toml").write_text('torch = "{}+{}"\nsource = "index"\n'.format(*CPU_BUILD))
+    (project / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.18)\ninclude(provision.cmake)\nproject(app CXX)\n"
+        "find_package(Torch REQUIRED)\nadd_executable(app fit_line.cpp)\ntarget_link_libraries(app torch)\n"
+    )
+    run(
+        "sh",
+        "-c",
+        "git init && git add . && git -c user.name=a -c user.email=a@localhost commit -m app",
+        cwd=project,
+    )
+    steps = (
+        "git clone /srv/app /work && cd /work && cmake -B build && cmake --build build && env -i build/app"
+    )
+    assert "y = 3.000 x -2.000\n" in run(*inside, "sh", "-c", steps).stdout

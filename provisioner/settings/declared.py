@@ -1,0 +1,130 @@
+"""The torch that a Python project already names, in its uv.lock or its pyproject.toml."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from provisioner.about import VERSION
+from provisioner.errors import UsageError
+from provisioner.libraries import component_of_project
+from provisioner.model.flavour import Flavour
+from provisioner.model.platform import Platform
+from provisioner.model.versions import release_numbers
+from provisioner.settings import values
+from provisioner.settings.toml import read_toml
+from provisioner.store.cache import Cache, replace_text
+
+
+class Declared(NamedTuple):
+    specifier: str = ""  # As the setting has it. Empty where the files leave it open.
+    flavour: str | None = None  # Where the version has a label.
+    # The flavour of the wheel that uv will install, which a version without a label does not show.
+    installs: str | None = None
+    is_from_lock: bool = False
+    remarks: tuple[str, ...] = ()
+
+
+def declared_torch(
+    pyproject: Path, uv_lock: Path | None, platform: Platform | None, cache: Cache
+) -> Declared:
+    """To parse a large uv.lock takes longer than all else that a cached command does, so the answer is kept."""
+    contents = [file.read_bytes() if file and file.is_file() else b"" for file in (pyproject, uv_lock)]
+    if not any(b"torch" in each.lower() for each in contents[:1]) and b"torch" not in contents[1]:
+        return Declared()
+    asked = [VERSION, sys.version, str(platform), *(hashlib.sha256(each).hexdigest() for each in contents)]
+    memo = cache.hooks / f"declared-{hashlib.sha256(ascii(asked).encode()).hexdigest()[:24]}.json"
+    with suppress(OSError, ValueError, TypeError):
+        *known, remarks = json.loads(memo.read_bytes())
+        return Declared(*known)._replace(remarks=tuple(remarks))
+
+    markers = {"extra": "", **(platform.markers if platform else {})}
+    found = _in_pyproject(pyproject, markers)
+    if uv_lock and contents[1]:
+        locked = _in_uv_lock(uv_lock, markers)
+        version = values.exact_version(locked.specifier)
+        if version and not values.allows(found.specifier, version):
+            locked = Declared(
+                remarks=(f"uv.lock has torch {version}, which pyproject.toml no longer allows",)
+            )
+        found = locked if locked.specifier else found._replace(remarks=(*locked.remarks, *found.remarks))
+    # Not if a file was written meanwhile, or the answer for one text would be kept for another.
+    if contents == [file.read_bytes() if file and file.is_file() else b"" for file in (pyproject, uv_lock)]:
+        with suppress(OSError):
+            memo.parent.mkdir(exist_ok=True)
+            replace_text(memo, json.dumps(found))
+    return found
+
+
+def _in_pyproject(file: Path, markers: dict[str, str]) -> Declared:
+    """What it allows both to build and to run."""
+    from packaging.requirements import Requirement
+
+    document, limits, remarks = read_toml(file), [], []
+    for table, key in (("build-system", "requires"), ("project", "dependencies")):
+        for text in document.get(table, {}).get(key, ()):
+            if not re.match(r"(?i)\s*torch(?![\w.-])", str(text)):
+                continue
+            try:
+                each = Requirement(text)
+                if not each.marker or each.marker.evaluate(markers):
+                    in_url = re.search(r"/torch-([^-]+)-[^/]+\.whl", (each.url or "").replace("%2B", "+"))
+                    limits += [_limit(limit.operator, limit.version) for limit in each.specifier]
+                    limits += [_limit("==", in_url[1])] if in_url else []
+            except ValueError:
+                remarks.append(f"pyproject.toml requires {text!r}, which is no torch that we can provision")
+    specifiers = list(dict.fromkeys(specifier for specifier, _ in limits))
+    for exact in filter(None, map(values.exact_version, specifiers)):
+        if values.allows(",".join(specifiers), exact):
+            specifiers = [f"=={exact}"]
+    flavour = next((flavour for _, flavour in limits if flavour), None)
+    return Declared(",".join(sorted(specifiers, reverse=True)), flavour, flavour, False, tuple(remarks))
+
+
+def _limit(operator: str, version: str) -> tuple[str, str | None]:
+    """To an installer ==2.9 is 2.9.0 alone, where our setting means 2.9.*."""
+    public, _, label = version.partition("+")
+    if operator not in ("==", "==="):
+        return values.version(operator + public), None
+    public += ".0" * (2 - public.count(".")) if re.fullmatch(r"[\d.]+", public) else ""
+    return values.version(f"=={public}"), label if Flavour.named(label) else None
+
+
+def _in_uv_lock(file: Path, markers: dict[str, str]) -> Declared:
+    try:
+        packages = read_toml(file).get("package", [])
+        torches = [package for package in packages if package["name"] == "torch"]
+        versions = list(dict.fromkeys(torch.get("version", "") for torch in torches))
+        if len(versions) != 1:
+            remark = f"uv.lock has several torches ({', '.join(versions)}), so it decides nothing"
+            return Declared(remarks=(remark,) if versions else ())
+        try:
+            specifier, flavour = _limit("==", versions[0])
+        except ValueError:
+            return Declared(remarks=(f"uv.lock has torch {versions[0]}, which we cannot provision",))
+        return Declared(specifier, flavour, flavour or _by_its_needs(torches[0], packages, markers), True)
+    except (UsageError, KeyError, TypeError, AttributeError, ValueError) as error:
+        problem = error.cause if isinstance(error, UsageError) else f"{file} is not as uv writes it."
+        raise UsageError(problem, "Run `uv lock`, or name a version of torch.") from None
+
+
+def _by_its_needs(
+    torch: dict[str, Any], packages: list[dict[str, Any]], markers: dict[str, str]
+) -> str | None:
+    from packaging.markers import Marker
+
+    needs = [
+        need["name"]
+        for need in torch.get("dependencies", ())
+        if "marker" not in need or Marker(need["marker"]).evaluate(markers)
+    ]
+    if not any(name.startswith(("nvidia-", "cuda-toolkit")) for name in needs):
+        return "cpu"
+    runtimes = (each for each in packages if component_of_project(each["name"]) == "cuda-runtime")
+    flavours = {"cu{}{}".format(*release_numbers(each["version"])) for each in runtimes}
+    return flavours.pop() if len(flavours) == 1 else None

@@ -1,0 +1,35 @@
+"""Where an installed package came from, if that was not an index."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from importlib.metadata import Distribution
+from typing import Literal, NamedTuple
+
+from provisioner.urls import is_local, shown
+
+
+class DirectUrl(NamedTuple):
+    # As pip takes it, with its commit or digest and with no credentials.
+    url: str
+    kind: Literal["repository", "folder", "archive", "unpinned archive"]
+
+
+def installed_from(distribution: Distribution) -> DirectUrl | None:
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        origin = json.loads(distribution.read_text("direct_url.json") or "")
+        address = origin["url"] if is_local(origin["url"]) else shown(origin["url"])
+        if origin["url"].startswith("ssh://git@"):  # That user is no secret, and is needed.
+            address = address.replace("ssh://", "ssh://git@", 1)
+        inside = [f"subdirectory={origin['subdirectory']}"] if "subdirectory" in origin else []
+        if vcs := origin.get("vcs_info"):
+            return DirectUrl("#".join([f"{vcs['vcs']}+{address}@{vcs['commit_id']}", *inside]), "repository")
+        if "dir_info" in origin:
+            return DirectUrl("#".join([address, *inside]), "folder")
+        archive = origin["archive_info"]
+        digest = archive.get("hashes", {}).get("sha256") or archive.get("hash", "").partition("sha256=")[2]
+        if digest:
+            return DirectUrl("&".join([f"{address}#sha256={digest}", *inside]), "archive")
+        return DirectUrl(address, "unpinned archive")
+    return None
