@@ -10,7 +10,7 @@ from provisioner import flow
 from provisioner.ci import warm
 from provisioner.cli.options import SELECTION, SOURCES, json_option, settings_options, upgrade_option
 from provisioner.cli.terminal import output, output_json, show, table, terminal
-from provisioner.cli.upkeep import list_command, prune_command, verify_command
+from provisioner.cli.upkeep import list_command, prune_command, remove_command, verify_command
 from provisioner.errors import ProvisionError, explaining_os_errors
 from provisioner.lock.file import required_lock
 from provisioner.model.plan import PROFILES
@@ -21,7 +21,7 @@ from provisioner.settings.matrix import AXES
 from provisioner.settings.model import load_settings
 
 
-@click.group("cache", commands=[list_command, verify_command, prune_command])
+@click.group("cache", commands=[list_command, verify_command, prune_command, remove_command])
 def cache_command() -> None:
     """Warm, mirror, inspect and prune the cache.
 
@@ -40,7 +40,7 @@ def dir_command(**given: Any) -> None:
     Example:
       du -sh "$(provision cache dir)"
     """
-    output(load_settings(given).cache_dir)
+    output(load_settings(given, follow=False).cache_dir)
 
 
 @cache_command.command("warm")
@@ -117,7 +117,7 @@ def mirror_command(folder: str, **given: Any) -> None:
 
     from provisioner.ci.mirror import write_mirror
 
-    settings, destination = load_settings(given), values.path(folder, Path.cwd())
+    settings, destination = load_settings(given, follow=False), values.path(folder, Path.cwd())
     lock = required_lock(settings, "A mirror")
     with terminal() as reporter:
         files = write_mirror(lock, destination, settings, reporter)

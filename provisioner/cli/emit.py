@@ -14,7 +14,7 @@ from provisioner.cli.options import SELECTION, settings_options, upgrade_option,
 from provisioner.cli.terminal import output, output_json, terminal
 from provisioner.emit import formats, pkgconfig
 from provisioner.emit.flags import BuildFlags, refuse_to_link_stubs
-from provisioner.errors import Unavailable, UsageError
+from provisioner.errors import ProvisionError, Unavailable, UsageError
 from provisioner.report import Reporter
 from provisioner.settings.installers import VARIABLES
 from provisioner.settings.model import OPTIONS, Layer, Settings, load_settings, settings_files
@@ -82,6 +82,8 @@ def emit_command(
         if format_name == "cmake" and not outcome.flags.cuda_home:  # Unlike `exec`, it is sure to compile.
             outcome = flow.with_fit_compiler(settings, outcome, None, reporter)
         flags = outcome.flags
+        if format_name in ("env", "cargo"):
+            _warn_of_compiler(flags, reporter)
         if format_name in _TEXT_FORMATS:
             output(_TEXT_FORMATS[format_name](flags))
         elif format_name == "cargo":
@@ -121,6 +123,7 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
     settings = load_settings(given)
     with terminal() as reporter, ExitStack() as locks:
         flags = _provision(settings, reporter, to_compile=True).flags
+        _warn_of_compiler(flags, reporter)
         for tree in filter(None, (flags.prefix, flags.cuda_home, flags.gcc_home)):
             os.set_inheritable(locks.enter_context(in_use(tree)), True)
         environment = applied(_variables(settings, flags, reporter, printed=False))
@@ -161,6 +164,20 @@ def _provision(settings: Settings, reporter: Reporter, *, to_compile: bool) -> f
     if to_compile and (home := outcome.flags.cuda_home):
         return flow.with_fit_compiler(settings, outcome, home / "bin/nvcc", reporter)
     return outcome
+
+
+def _warn_of_compiler(flags: BuildFlags, reporter: Reporter) -> None:
+    """Of one that the environment names. The host's own fits its system."""
+    is_named = os.environ.get("CXX") or "-stdlib=" in os.environ.get("CXXFLAGS", "")
+    if is_named and flags.can_run and not flags.gcc_home and flags.plan.platform.system.is_gnu:
+        from provisioner.resolve.libc import glibc_needed_by
+        from provisioner.toolchain.compilers import compiler, words_of
+        from provisioner.toolchain.dialect import dialect_of
+
+        with suppress(ProvisionError):  # The build has its own words for a compiler that is not there.
+            command = compiler("CXX").command
+            if problem := dialect_of(command, words_of("CXXFLAGS")).misfit(glibc_needed_by(flags.plan)):
+                reporter.warn(f"{' '.join(command)} {problem}")
 
 
 def _variables(settings: Settings, flags: BuildFlags, reporter: Reporter, *, printed: bool) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""`provision cache list`, `verify` and `prune`."""
+"""`provision cache list`, `verify`, `prune` and `remove`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from provisioner.cli.options import SOURCES, json_option, settings_options
 from provisioner.cli.terminal import output_json, show, table, terminal
-from provisioner.errors import ProvisionError, explaining_os_errors
+from provisioner.errors import ProvisionError, UsageError, explaining_os_errors
 from provisioner.lock.file import required_lock
 from provisioner.report import human_size
 from provisioner.resolve import tools
@@ -20,6 +20,9 @@ from provisioner.settings import values
 from provisioner.settings.model import load_settings
 from provisioner.store.cache import Cache
 from provisioner.trees import repair as repair_tree
+
+if TYPE_CHECKING:
+    from provisioner.store.prune import Pruned
 
 
 @click.command("list")
@@ -35,7 +38,7 @@ def list_command(as_json: bool, **given: Any) -> None:
     from provisioner.store.prune import leftovers
     from provisioner.store.usage import Usage
 
-    cache = Cache(load_settings(given).cache_dir)
+    cache = Cache(load_settings(given, follow=False).cache_dir)
     trees, unfinished = cache.trees(), leftovers(cache)
     usage = Usage([*trees, *unfinished])
     listed = [
@@ -73,7 +76,7 @@ def verify_command(repair: bool, as_json: bool, **given: Any) -> None:
     """
     from provisioner.store.manifest import find_damage
 
-    settings = load_settings(given)
+    settings = load_settings(given, follow=False)
     results: list[dict[str, Any]] = []
     with terminal() as reporter:
         for tree in Cache(settings.cache_dir).trees():
@@ -144,7 +147,7 @@ def prune_command(
     """
     from provisioner.store.prune import Policy, prune
 
-    settings, keep = load_settings(given), None
+    settings, keep = load_settings(given, follow=False), None
     if ci:
         cache, plans = Cache(settings.cache_dir), required_lock(settings, "--ci").plans
         plans = [tools.as_remembered(plan, cache, with_gcc=True) for plan in plans]
@@ -160,6 +163,47 @@ def prune_command(
         pruned = prune(
             Cache(settings.cache_dir), Policy(older_than, max_size, keep, force, dry_run), reporter
         )
+    _show_pruned(pruned, dry_run, as_json)
+
+
+@click.command("remove")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
+@settings_options(("cache_dir",))
+@json_option
+def remove_command(paths: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Remove prefixes and compilers, by their paths or by the names that `list` shows.
+
+    One that a build is using is kept, and the exit status is then 1. A program that is merely running is no use.
+
+    \b
+    Example:
+      provision cache remove "$(provision libtorch 2.8.0 --offline)"
+    """
+    from provisioner.store.prune import Policy, prune
+
+    cache = Cache(load_settings(given, follow=False).cache_dir)
+    named = frozenset(_tree_named(text, cache) for text in paths)
+    with terminal() as reporter:
+        pruned = prune(cache, Policy(named=named), reporter)
+    _show_pruned(pruned, False, as_json)
+    click.get_current_context().exit(int(bool(pruned.spared)))
+
+
+def _tree_named(text: str, cache: Cache) -> Path:
+    trees, path = cache.trees(), values.path(text.strip(), Path.cwd())
+    for tree in trees:
+        # Not through a link to the tree itself: whoever names that may mean only the link.
+        is_its_path = path.name == tree.name and path.parent.resolve() == tree.parent.resolve()
+        if is_its_path or text.strip().rstrip("/") in (tree.name, _name(tree)):
+            return tree
+    hint = values.did_you_mean(path.name, (tree.name for tree in trees))
+    raise UsageError(
+        f"{text} is no prefix and no compiler in {cache.root}, so nothing was removed.{hint}",
+        "See their names with `provision cache list`.",
+    )
+
+
+def _show_pruned(pruned: Pruned, dry_run: bool, as_json: bool) -> None:
     if as_json:
         removed = [{"path": path, "freed_bytes": size} for path, size in pruned.removed.items()]
         spared = [{"path": path, "reason": reason} for path, reason in pruned.spared.items()]

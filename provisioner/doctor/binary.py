@@ -16,6 +16,7 @@ from provisioner.elf.linkage import absent_parts, follow_dlopen, is_optional
 from provisioner.elf.loader import Node, Process, Rule
 from provisioner.elf.plugins import lacking_symbols, open_plugin
 from provisioner.elf.reader import dynamic_strings, glibc_needed, uses_cxx11_abi
+from provisioner.elf.runtimes import uses_libcxx
 from provisioner.elf.stub import is_stand_in, is_stub
 from provisioner.emit.linkers import is_anchored
 from provisioner.errors import UsageError
@@ -24,6 +25,7 @@ from provisioner.operators.files import Named
 from provisioner.operators.registered import KEEP_LINKED, idle_libraries, unregistered
 from provisioner.resolve import host
 from provisioner.resolve.host import Graphics
+from provisioner.toolchain.dialect import USE_LIBSTDCXX
 
 _RELINK = "Link it again with `provision emit ldflags`, or under `provision exec`."
 _PROVISION_AGAIN = f"If its prefix was pruned, provision that build again. {_RELINK}"
@@ -84,6 +86,7 @@ class Examination:
             self._relative_paths,
             symbols.missing_versions,
             symbols.executable_stacks,
+            symbols.own_libstdcxx,
             symbols.blas_takeover,
         )
         found = [finding for check in checks for finding in check()]
@@ -238,7 +241,10 @@ class Examination:
                 and any(map(libraries.is_torch, node.elf.needed))
                 and not libraries.is_torch(node.name)
             )
-            if theirs is not None and is_client and uses_cxx11_abi(self._strings(path)) == (not theirs):
+            if is_client and uses_libcxx(self._strings(path)):
+                message = f"{node.name} was compiled with libc++, and libtorch uses libstdc++."
+                yield Finding("mixed-abi", message, USE_LIBSTDCXX)
+            elif theirs is not None and is_client and uses_cxx11_abi(self._strings(path)) == (not theirs):
                 message = f"{node.name} has _GLIBCXX_USE_CXX11_ABI={int(not theirs)}, and libtorch has {int(theirs)}."
                 yield Finding("mixed-abi", message, "Compile it again with `provision emit cflags`.")
 

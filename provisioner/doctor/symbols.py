@@ -12,6 +12,7 @@ from provisioner.archive.pt2 import STACK_FIX
 from provisioner.doctor.findings import Finding
 from provisioner.elf.linkage import is_optional
 from provisioner.elf.loader import Node, Process
+from provisioner.elf.runtimes import KEEP_LIBSTDCXX_PRIVATE, SHARED_LIBSTDCXX, shares_libstdcxx
 from provisioner.elf.symbols import Symbols
 from provisioner.model.versions import release_numbers
 from provisioner.resolve import host
@@ -73,6 +74,18 @@ class SymbolChecks:
                 elif is_opened and is_refused_here:
                     fix = "Take a newer torch, or link the program with -Wl,-z,execstack."
                 yield Finding("executable-stack", message, fix)
+
+    def own_libstdcxx(self) -> Iterator[Finding]:
+        for node, path in self._loaded:
+            is_client = (
+                node.elf and not node.elf.interpreter and any(map(libraries.is_torch, node.elf.needed))
+            )
+            if (
+                is_client
+                and not self._is_at_home(path)
+                and shares_libstdcxx(each.name for each in self._symbols(path).exports)
+            ):
+                yield Finding("static-libstdc++", f"{node.name} {SHARED_LIBSTDCXX}", KEEP_LIBSTDCXX_PRIVATE)
 
     def blas_takeover(self) -> Iterator[Finding]:
         """Libraries disagree on how complex results are returned, so torch computes wrong numbers and goes on."""

@@ -16,6 +16,7 @@ from packaging.version import InvalidVersion, Version
 from provisioner import libraries
 from provisioner.doctor.findings import Finding
 from provisioner.elf.reader import dynamic_strings, is_elf
+from provisioner.elf.runtimes import KEEP_LIBSTDCXX_PRIVATE, SHARED_LIBSTDCXX, shares_libstdcxx
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.fit.facts import WheelFacts
 from provisioner.fit.judge import judge
@@ -52,11 +53,20 @@ def examine_wheel(files: list[Path], settings: Settings) -> tuple[dict[str, obje
     with tempfile.TemporaryDirectory(prefix="provision-") as scratch:
         wheel = WheelFacts.named(path.name).with_contents(path, Path(scratch))
         verdict = judge(wheel, target, shelf.link(wheel))
+    sharing = [
+        name
+        for name, binary in (wheel.binaries or {}).items()
+        if (binary.uses_classes or binary.uses_c_functions)
+        and shares_libstdcxx(each.name for each in binary.symbols.exports)
+    ]
     said = {"unknown": "is not known to fit"}.get(verdict.fit, verdict.fit)
     fix = None if verdict.fit == "fits" else "Take another wheel, or build one with `provision wheel`."
     kind = {"fits": "wheel-fits", "does not fit": "unfit-wheel", "unknown": "unknown-wheel"}[verdict.fit]
     findings = [Finding("unchecked", text) for text in verdict.unchecked]
     findings.append(Finding(kind, f"{path.name} {said} torch {target}: {verdict.reason}.", fix))
+    findings += [
+        Finding("static-libstdc++", f"{name} {SHARED_LIBSTDCXX}", KEEP_LIBSTDCXX_PRIVATE) for name in sharing
+    ]
     return {"torch": str(target), "fit": verdict.fit, "reason": verdict.reason}, findings
 
 

@@ -144,7 +144,7 @@ def uses_cxx11_abi(strings: bytes) -> bool | None:
 
     Other symbols prove nothing: old-ABI builds carry parts of a newer libstdc++ with them.
     """
-    symbols = b"\0".join(re.findall(rb"\0(_ZNK?(?:3c10|2at|5torch)[^\0]*)", strings))
+    symbols = b"\0".join(re.findall(rb"\0(_ZN[KRO]*(?:3c10|2at|5torch)[^\0]*)", strings))
     if b"St7__cxx1112basic_string" in symbols or b"B5cxx11" in symbols:
         return True
     return False if re.search(rb"(RK|E)Ss", symbols) else None

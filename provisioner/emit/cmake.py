@@ -10,11 +10,22 @@ from provisioner.emit.flags import BuildFlags
 from provisioner.model.architecture import Architecture
 from provisioner.model.versions import dotted
 from provisioner.resolve import releases
+from provisioner.resolve.libc import glibc_needed_by
 from provisioner.settings.architectures import FAMILIES, listed
+from provisioner.toolchain.dialect import CLANG_COMPATIBLE, Dialect
 
 CONFIG = "share/cmake/Torch/TorchConfig.cmake"
 VERSION = "share/cmake/Torch/TorchConfigVersion.cmake"
-_PARTS = ("package", "link_options", "architectures", "nvcc", "cuda_libraries", "targets", "linking")
+_PARTS = (
+    "package",
+    "link_options",
+    "architectures",
+    "nvcc",
+    "cuda_libraries",
+    "targets",
+    "compiler",
+    "linking",
+)
 
 Variables = Mapping[str, Iterable[object]]
 
@@ -27,16 +38,24 @@ def package_files(flags: BuildFlags) -> dict[str, str]:
         "_torch_cuda_home": [flags.cuda_home] if flags.cuda_home else [],
         "_torch_listed": _spelled(listed()) if flags.cuda_home else [],
     }
-    return {
-        CONFIG: _package(flags, of_this_run),
-        VERSION: version_file(flags.plan.version),
-        **operator_files(flags),
-    }
+    files = {CONFIG: _package(flags, of_this_run), VERSION: version_file(flags.plan.version)}
+    for name in ("ATen", "Caffe2"):
+        files[f"share/cmake/{name}/{name}Config.cmake"] = (
+            'include("${CMAKE_CURRENT_LIST_DIR}/../Torch/TorchConfig.cmake")\n'
+        )
+    return files | operator_files(flags)
 
 
 def file_for_prefix(flags: BuildFlags) -> str:
     """It holds nothing of this run or this host, since everyone who uses the prefix reads it."""
     return _package(flags, {"_torch_is_in_prefix": ["TRUE"], "_torch_cuda_home": [], "_torch_listed": []})
+
+
+def forwarder(name: str) -> str:
+    """It takes the place of upstream's file for that package."""
+    return (
+        template("forwarder").replace("@NAME@", name).replace("@WAY@", "" if name == "Torch" else "../Torch/")
+    )
 
 
 def version_file(version: str) -> str:
@@ -62,7 +81,7 @@ def _package(flags: BuildFlags, more: Variables) -> str:
     linker, can_run = flags.linker, flags.can_run
     facts: Variables = {
         "TORCH_CXX_FLAGS": [f"-D{define}" for define in flags.defines],
-        "_torch_includes": [folder.relative_to(flags.prefix) for folder in flags.include_dirs],
+        "_torch_includes": [folder.relative_to(flags.prefix) for folder in flags.search_dirs],
         "_torch_defines": flags.defines,
         "_torch_standard": [flags.cxx_standard],
         "_torch_libraries": flags.torch_libraries,
@@ -74,7 +93,22 @@ def _package(flags: BuildFlags, more: Variables) -> str:
         "_torch_rpath_with_comma": linker.rpath_args(["<,>"]) if can_run else [],
         "_torch_suffix": [flags.plan.platform.system.library_suffix],
     }
-    return _settings({**more, **facts, **_cuda_facts(flags)}) + "".join(map(template, _PARTS))
+    return _settings({**more, **facts, **_compiler_facts(flags), **_cuda_facts(flags)}) + "".join(
+        map(template, _PARTS)
+    )
+
+
+def _compiler_facts(flags: BuildFlags) -> Variables:
+    if not flags.plan.platform.system.is_gnu:
+        return {"_torch_glibc": []}
+    glibc = glibc_needed_by(flags.plan)
+    return {
+        "_torch_glibc": [dotted(glibc)],
+        "_torch_clang_option": [CLANG_COMPATIBLE],
+        "_torch_libcxx_advice": [Dialect(None, True, None).misfit(glibc)],
+        # CMake puts the compiler's own version in place of this one.
+        "_torch_sysroot_advice": [Dialect(None, False, (2, 0)).misfit(glibc)],
+    }
 
 
 def _cuda_facts(flags: BuildFlags) -> Variables:

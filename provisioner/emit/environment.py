@@ -12,6 +12,9 @@ from provisioner.emit.flags import BuildFlags
 from provisioner.settings.model import OPTIONS, Layer, Settings
 from provisioner.toolchain.variables import LISTS, compiler_variables, cuda_variables
 
+# cgo takes only the link flags that it knows, and those that match this.
+_FOR_CGO = r"-Wl,--push-state,--no-as-needed(,-l[\w.+-]+)+,--pop-state|-Wl,--library-path,/[^,]+"
+
 
 def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
     """For a search path, the value is the folder that goes in front."""
@@ -21,6 +24,7 @@ def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
         "LIBTORCH": str(flags.prefix),
         "LIBTORCH_CXX11_ABI": str(int(flags.cxx11_abi)),
         "LIBTORCH_SKIP_DOWNLOAD": "1",
+        "CGO_LDFLAGS_ALLOW": _FOR_CGO,
     }
     if flags.cuda_home:
         variables |= cuda_variables(flags.cuda_home)
@@ -74,7 +78,8 @@ def shell_script(variables: Mapping[str, str], shell: str) -> str:
     for name, value in variables.items():
         if shell == "fish":
             # fish joins a list with colons if its name ends in PATH, and else with spaces.
-            lines.append(f"set -gx {name} {quoting.fish(value)}{f' ${name}' if name in LISTS else ''};")
+            rest = f"'{LISTS[name]}'\"${name}\"" if LISTS.get(name) == "|" else f" ${name}" * (name in LISTS)
+            lines.append(f"set -gx {name} {quoting.fish(value)}{rest};")
         else:
             rest = f'"${{{name}:+{LISTS[name]}${name}}}"' if name in LISTS else ""
             lines.append(f"export {name}={quoting.sh(value)}{rest};")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner import libraries
+from provisioner.emit import header_view
 from provisioner.emit.linkers import LINKERS, Linker
 from provisioner.errors import ProvisionError
 from provisioner.model.plan import Plan
@@ -53,8 +54,14 @@ class BuildFlags:
     def operator_libraries(self) -> tuple[str, ...]:
         return _operator_libraries(self.plan)
 
+    @property
+    def search_dirs(self) -> tuple[Path, ...]:
+        """`include_dirs`, where torch's private headers give way to the user's. Extensions keep to torch's ways."""
+        has_view = self.can_run and (self.prefix / header_view.MARK).exists()
+        return (self.prefix / header_view.FOLDER, *self.include_dirs[1:]) if has_view else self.include_dirs
+
     def compile_args(self) -> list[str]:
-        includes = (f"-I{folder}" for folder in self.include_dirs)
+        includes = (f"-I{folder}" for folder in self.search_dirs)
         return [f"-std=c++{self.cxx_standard}", *(f"-D{define}" for define in self.defines), *includes]
 
     def link_args(self) -> list[str]:

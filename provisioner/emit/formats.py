@@ -57,7 +57,7 @@ def cabal(flags: BuildFlags) -> str:
         (
             f"-- torch {flags.plan}, from `provision emit cabal`.",
             "package *",
-            *(f"  extra-include-dirs: {quoting.haskell(str(folder))}" for folder in flags.include_dirs),
+            *(f"  extra-include-dirs: {quoting.haskell(str(folder))}" for folder in flags.search_dirs),
             f"  extra-lib-dirs: {quoting.haskell(str(flags.library_dir))}",
             "",
             "package libtorch-ffi",

@@ -60,26 +60,34 @@ def _update(flags: BuildFlags, cache: Cache) -> None:
 
 
 def _install(flags: BuildFlags, scratch: Path) -> None:
-    from provisioner.emit import cmake
+    from provisioner.emit import cmake, header_view
     from provisioner.store.amend import Amendment
     from provisioner.store.manifest import KEPT_AS, OWN, Contents, read_manifest
 
     if (manifest := read_manifest(flags.prefix)) is None:
         return
     tree, own = Amendment(flags.prefix, manifest, scratch), manifest.setdefault(OWN, Contents())
-    forwarder, config = cmake.template("forwarder").encode(), flags.prefix / cmake.CONFIG
-    # Other prefixes take an archive's files from this one, and would download it again if one were gone.
-    # So both of these stay listed under it, and only what is this prefix's alone is listed as our own.
-    archive, kept = tree.owner_of(cmake.CONFIG) or own, KEPT_AS[cmake.CONFIG]
-    if cmake.CONFIG in archive.files and kept not in archive.files:
-        if config.is_file() and (upstream := config.read_bytes()) != forwarder:
-            tree.put(kept, upstream, archive)
-        if (flags.prefix / kept).is_file():
-            archive.files[kept] = archive.files[cmake.CONFIG]  # As recorded, so that damage still shows.
+    if flags.can_run and flags.plan.platform.system.is_gnu:
+        links, files = header_view.view_of(path for contents in manifest.values() for path in contents.paths)
+        for path, target in links.items():
+            tree.link(path, target, own)
+        for path, text in files.items():
+            tree.put(path, text.encode(), own)
     tree.put(_PACKAGE, os.fsencode(cmake.file_for_prefix(flags)), own)
     if not tree.owner_of(cmake.VERSION):
         tree.put(cmake.VERSION, cmake.version_file(flags.plan.version).encode(), own)
     for path, text in cmake.operator_files(flags).items():
         tree.put(path, text.encode(), own)
-    tree.put(cmake.CONFIG, forwarder, archive)
+
+    # Other prefixes take an archive's files from this one, and would download it again if one were gone.
+    # So both of each pair stay listed under it, and only what is this prefix's alone is listed as our own.
+    for path, kept in KEPT_AS.items():
+        archive, config = tree.owner_of(path) or own, flags.prefix / path
+        forwarder = cmake.forwarder(config.parent.name).encode()
+        if path in archive.files and kept not in archive.files:
+            if config.is_file() and (upstream := config.read_bytes()) != forwarder:
+                tree.put(kept, upstream, archive)
+            if (flags.prefix / kept).is_file():
+                archive.files[kept] = archive.files[path]  # As recorded, so that damage still shows.
+        tree.put(path, forwarder, archive)
     tree.finish({_KEY: REVISION})

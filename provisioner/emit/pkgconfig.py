@@ -19,17 +19,19 @@ def package_files(flags: BuildFlags) -> dict[str, str]:
 
 def pc_file(flags: BuildFlags) -> str:
     """Under the build profile it has no Libs, as there is nothing to run against."""
+    standard, *others = flags.compile_args()
     lines = [
         f"prefix={quoting.pkg_config(str(flags.prefix))}",
         "libdir=${prefix}/lib",
         "includedir=${prefix}/include",
         f"flavour={flags.plan.flavour}",
         f"cxx_standard={flags.cxx_standard}",
+        f"std={standard}",
         "",
         "Name: libtorch",
         f"Description: PyTorch's C++ library, {flags.plan}",
         f"Version: {flags.plan.version}",
-        f"Cflags: {field(flags.compile_args())}",
+        f"Cflags: ${{std}} {field(others)}",
     ]
     if flags.can_run:
         lines.append(

@@ -10,6 +10,7 @@ from pathlib import Path
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags
 from provisioner.errors import ProvisionError
+from provisioner.store.manifest import CMAKE_PACKAGES
 
 _FORGET = """\
 # A build folder keeps what it has found, also in the trees of an earlier choice.
@@ -30,7 +31,7 @@ set(_provision_trees "${_provision_now}" CACHE INTERNAL "")"""
 
 def preload_file(flags: BuildFlags, hooks: Path, arch: str | None, inputs: Iterable[Path]) -> str:
     """`inputs` are the files whose change, or whose appearing, could give another answer."""
-    entries = {"Torch_DIR": ("PATH", hooks / "share/cmake/Torch")}
+    entries = {f"{name}_DIR": ("PATH", hooks / "share/cmake" / name) for name in CMAKE_PACKAGES}
     if flags.plan.ops:  # The project may spell their names in any way, so no NAME_DIR can be set.
         entries["CMAKE_SYSTEM_PREFIX_PATH"] = "PATH", hooks
     if flags.cuda_home:

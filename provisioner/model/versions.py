@@ -56,3 +56,10 @@ def dotted(numbers: Iterable[int]) -> str:
 def likely_cxx11_abi(version: str, flavour: Flavour) -> bool:
     """That of upstream's wheels, for where its libraries cannot be asked."""
     return (release_numbers(version)[:2], flavour.version) >= ((2, 6), (12, 6))
+
+
+def glibc_of(filename: str) -> tuple[int, int] | None:
+    """The oldest glibc that a wheel's name allows."""
+    versions = [(2, int(minor)) for minor in re.findall(r"manylinux_2_(\d+)_", filename)]
+    legacy = {"manylinux1_": (2, 5), "manylinux2010_": (2, 12), "manylinux2014_": (2, 17)}
+    return min([*versions, *(version for tag, version in legacy.items() if tag in filename)], default=None)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from provisioner.errors import Unavailable
 from provisioner.model.plan import Plan
-from provisioner.model.versions import dotted, release_numbers
+from provisioner.model.versions import dotted, glibc_of, release_numbers
 from provisioner.resolve import host
-from provisioner.sources.offers import glibc_of
 
 
 def check_libc(plan: Plan) -> None:

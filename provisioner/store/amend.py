@@ -26,6 +26,11 @@ class Amendment:
         owner.files[path] = measure(staged)
         self._move_in(staged, path)
 
+    def link(self, path: str, target: str, owner: Contents) -> None:
+        (staged := self._scratch / "link").symlink_to(target)
+        owner.links[path] = target
+        self._rename(staged, path)
+
     def finish(self, marks: dict[str, int]) -> None:
         """The manifest comes last, so a run that is killed before it leaves the marks unset."""
         for folder in self._folders:
@@ -44,6 +49,12 @@ class Amendment:
             except OSError:
                 continue
         flush(staged)
-        (folder := (self._tree / path).parent).mkdir(parents=True, exist_ok=True)
+        self._rename(staged, path)
+
+    def _rename(self, staged: Path, path: str) -> None:
+        folder = (self._tree / path).parent
+        for new in reversed([each for each in (folder, *folder.parents) if not each.exists()]):
+            new.mkdir()
+            shutil.copymode(self._tree, new)
         staged.replace(self._tree / path)
         self._folders.add(folder)

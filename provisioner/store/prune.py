@@ -35,6 +35,8 @@ class Policy:
     only_keep: frozenset[str] | None = None
     force: bool = False
     dry_run: bool = False
+    # These trees go, whenever they were last used, and nothing else does.
+    named: frozenset[Path] | None = None
 
 
 @dataclass
@@ -74,7 +76,11 @@ def prune(cache: Cache, policy: Policy, reporter: Reporter) -> Pruned:
     def is_recent(moment: float) -> bool:
         return now - moment < RECENT_SECONDS and not policy.force
 
-    for path in unfinished:
+    for tree in sorted(policy.named or ()):
+        # Without its manifest it is damaged, which is a reason to name it.
+        reason = _foreign_file_in(tree) if read_manifest(tree) else None
+        remove_unless(reason, tree, [tree / FACTS, cache.locks / f"{tree.name}.lock"])
+    for path in unfinished if policy.named is None else ():
         with suppress(FileNotFoundError):
             if path.parent == cache.downloads:
                 is_wanted = is_recent(path.stat().st_mtime) and policy.only_keep is None

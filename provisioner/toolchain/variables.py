@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from provisioner.model.architecture import Architecture, spelled
 from provisioner.settings.architectures import VARIABLE
 from provisioner.toolchain import compilers
+from provisioner.toolchain.dialect import PRIVATE_LIBSTDCXX
 from provisioner.toolchain.launcher import write_script
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 # Ours goes in front of what these hold, with this between.
 LISTS = dict.fromkeys(("CMAKE_PREFIX_PATH", "PKG_CONFIG_PATH", "PATH", "LIBRARY_PATH", "LD_RUN_PATH"), ":")
-LISTS["LDFLAGS"] = " "
+LISTS |= {"LDFLAGS": " ", "CGO_LDFLAGS_ALLOW": "|"}
 
 
 def applied(variables: Mapping[str, str]) -> dict[str, str]:
@@ -83,6 +84,7 @@ def for_cmake(package: str, site_packages: str, flags: BuildFlags) -> None:
 def for_torchs_helper(torch_site: Path, site_packages: str, flags: BuildFlags, workspace: Path) -> None:
     """It knows nothing of CMake's launchers, and takes CXX for one program."""
     apply({"CMAKE_PREFIX_PATH": f"{torch_site}/torch/share/cmake:{site_packages}"})
+    apply({"LDFLAGS": PRIVATE_LIBSTDCXX} if flags.plan.platform.system.is_gnu else {})
     # Torch's headers include those of NVIDIA's libraries, which a user's own toolkit may lack.
     _put_behind("CPLUS_INCLUDE_PATH", str(flags.prefix / "include"))
     launcher, command = compilers.compiler("CXX")

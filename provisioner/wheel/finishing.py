@@ -14,11 +14,20 @@ from wheel.wheelfile import WheelError, WheelFile
 from provisioner import libraries
 from provisioner.elf.patchelf import set_rpath
 from provisioner.elf.reader import Elf, dynamic_strings, read_elf
+from provisioner.elf.runtimes import KEEP_LIBSTDCXX_PRIVATE, SHARED_LIBSTDCXX, shares_libstdcxx
+from provisioner.elf.symbols import Symbols
 from provisioner.emit.flags import BuildFlags
 from provisioner.errors import IntegrityError
 from provisioner.extension import project
 from provisioner.extension.spec import Chosen
-from provisioner.extension.wheels import Pin, pin_for, refuse_stubs, report_missing_cuda, stable_abi_target
+from provisioner.extension.wheels import (
+    Pin,
+    pin_for,
+    refuse_libcxx,
+    refuse_stubs,
+    report_missing_cuda,
+    stable_abi_target,
+)
 from provisioner.report import Reporter
 from provisioner.sources.builds import parse_requirements
 from provisioner.toolchain.architectures import devices
@@ -48,6 +57,10 @@ def finish(label: str, wheel: Path, build: Supervisor) -> Built:
     # pybind11 modules may leave torch's symbols open, and link nothing.
     users = [path for path, elf in binaries.items() if _links_torch(elf) or _names_torchs_classes(path)]
     stable = [(each[0], each[1]) if each else None for each in build.report.stable_abi]
+    for path in users:
+        refuse_libcxx(path.name, path)
+        if shares_libstdcxx(symbol.name for symbol in Symbols(path).exports):
+            job.reporter.warn(f"{path.name} {SHARED_LIBSTDCXX} {KEEP_LIBSTDCXX_PRIVATE}")
     if not chosen or not (users or stable):
         return built
 

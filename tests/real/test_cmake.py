@@ -46,18 +46,25 @@ def test_we_define_what_upstream_defines():
     for name in ("include", "lib"):
         Path("upstream", name).symlink_to(prefix / name)
     package = Path("upstream/share/cmake/Torch").absolute()
-    if (kept := package / "TorchConfig.upstream.cmake").exists():
-        kept.replace(package / "TorchConfig.cmake")
+    for kept in package.parent.glob("*/*Config.upstream.cmake"):
+        kept.replace(str(kept).replace(".upstream", ""))
 
     ours, our_definitions = interface("ours")
     theirs, their_definitions = interface(
-        "theirs", f"-DTorch_DIR={package}", f"-DCMAKE_LIBRARY_PATH={prefix}/lib"
+        "theirs",
+        f"-DTorch_DIR={package}",
+        f"-DCaffe2_DIR={package.with_name('Caffe2')}",
+        f"-DCMAKE_LIBRARY_PATH={prefix}/lib",
     )
     assert ("variable", "Caffe2_DIR") in theirs and "USE_DISTRIBUTED" in their_definitions
     assert our_definitions - {"_GLIBCXX_USE_CXX11_ABI=1"} == their_definitions
 
     our_folders, their_folders = (
-        {Path(each).resolve() for each in Path(name, "includes.txt").read_text().split(";") if each}
+        {
+            Path(each.replace("/share/provision/", "/")).resolve()
+            for each in Path(name, "includes.txt").read_text().split(";")
+            if each
+        }
         for name in ("ours", "theirs")
     )
     assert their_folders - our_folders == set()
@@ -70,6 +77,7 @@ def test_we_define_what_upstream_defines():
 
     def plain(value):
         value = value.replace(str(package.parents[2]), str(prefix)).replace("/lib64/", "/lib/")
+        value = value.replace("/share/provision/", "/")  # The view has the same headers.
         # Each library comes from the prefix if that has it, and no warning is silenced.
         value = re.sub(
             r"/[^;]*/(lib[^/;]+\.so)\b",

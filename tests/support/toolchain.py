@@ -4,8 +4,10 @@ import io
 import shutil
 import tarfile
 
+import pytest
+
 from support.archives import File, nvidia_wheel, wheel
-from support.commands import MACHINE
+from support.commands import MACHINE, run
 from support.elves import library
 from support.extensions import FAKE_NVCC
 
@@ -56,3 +58,15 @@ def gcc_package():
             info.type, info.linkname = tarfile.SYMTYPE, target
             archive.addfile(info)
     return File("gxx_impl-12.4.0-0.tar.bz2", buffer.getvalue())
+
+
+CLANG, CLANGD = "clang++-19", "clangd-19"
+
+
+def needs_header(*headers, compiler=("c++",)):
+    source = "".join(f"#if !__has_include(<{header}>)\n#error\n#endif\n" for header in headers)
+    lacks = (
+        not shutil.which(compiler[0])
+        or run(*compiler, "-E", "-xc++", "-", input=source, status=None).returncode
+    )
+    return pytest.mark.skipif(bool(lacks), reason=f"{' or '.join(headers)} is not installed")

@@ -58,6 +58,14 @@ class Aliases:
         return self.link("package", package, name) if _packages.setdefault(name, package) == package else None
 
 
+class RealPaths(Aliases):
+    def link(self, kind: str, target: Path, identity: str | None = None) -> Path:
+        return target
+
+    def stable(self, path: str) -> str:
+        return path
+
+
 def placeholder(module: str, source: str) -> Path:
     """An empty file to compile, with the real source as a header of it.
 

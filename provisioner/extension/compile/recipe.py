@@ -11,7 +11,7 @@ from pathlib import Path
 
 from provisioner import libraries
 from provisioner.emit.linkers import is_anchored
-from provisioner.extension.compile.aliases import Aliases, placeholder
+from provisioner.extension.compile.aliases import Aliases, RealPaths, placeholder
 from provisioner.extension.compile.freshness import Step, link_inputs
 from provisioner.extension.spec import BuildSpec
 from provisioner.model.architecture import Architecture
@@ -19,6 +19,7 @@ from provisioner.model.plan import short_hash
 from provisioner.report import Reporter
 from provisioner.toolchain import compilers, gencode
 from provisioner.toolchain.arguments import Arguments, as_nvcc_reads
+from provisioner.toolchain.dialect import PRIVATE_LIBSTDCXX, dialect_of
 from provisioner.toolchain.launcher import in_front, write_script
 from provisioner.toolchain.trial import require_fit
 
@@ -71,6 +72,8 @@ class Recipe:
     torch_site: str | None
     # Torch's helper gives .c files to the C++ compiler, unless it is told not to use ninja.
     keeps_c: bool
+    # For an editor, in place of those by which a compiler cache knows a command again.
+    has_real_paths: bool = False
 
     def output(self, module: Module) -> str:
         return str(self.folder / module.name / "module.so")
@@ -114,7 +117,7 @@ class Recipe:
     def _compile(self, module: Module, source: str, nvcc_command: list[str]) -> Step:
         source = self._aliases.stable(source)
         output = str(self.folder / module.name / f"{Path(source).stem}-{short_hash(source)[:6]}.o")
-        is_nvcc, users = is_cuda_source(source), module.compile_args["cxx"]
+        is_nvcc = is_cuda_source(source)
         given, gpus = source, []
         if is_nvcc:
             launcher = self.spec.nvcc_launcher or compilers.nvcc_launcher()
@@ -132,15 +135,42 @@ class Recipe:
                 command += ["-include", source]
                 given = str(placeholder(module.name, source))
         else:
-            is_c = source.endswith(".c") and self.keeps_c
-            launcher, program = compilers.compiler("CC" if is_c else "CXX")
-            from_environment = compilers.words_of("CPPFLAGS", "CFLAGS", *(() if is_c else ("CXXFLAGS",)))
-            command = [*launcher, *program, "-fPIC", "-fwrapv", *self._optimising, *self._common(module)]
-            standard, args = self._standard(self._aliases.in_args([*from_environment, *users]))
-            command += [] if self.debug else ["-DNDEBUG"]  # As Python's own flags do.
-            command += args if is_c else [*args, standard]
+            launcher, program = compilers.compiler(self._variable_for(source))
+            command = [*launcher, *self.host_command(module, source)]
         command += ["-MD", "-MF", f"{output}.d", "-c", given, "-o", output]
         return Step(command, output, [source, *module.depends], f"{output}.d", is_nvcc, program, gpus=gpus)
+
+    def host_command(self, module: Module, source: str) -> list[str]:
+        """Without a launcher, the source and the output."""
+        is_c = self._variable_for(source) == "CC"
+        program = compilers.compiler(self._variable_for(source)).command
+        from_environment = compilers.words_of("CPPFLAGS", "CFLAGS", *(() if is_c else ("CXXFLAGS",)))
+        standard, args = self._standard(
+            self._aliases.in_args([*from_environment, *module.compile_args["cxx"]])
+        )
+        command = [*program, "-fPIC", "-fwrapv", *self._optimising, *self._common(module)]
+        command += [] if self.debug else ["-DNDEBUG"]  # As Python's own flags do.
+        return [*command, *args] if is_c else [*command, *self._for_clang(program), *args, standard]
+
+    def clang_cuda_command(self, module: Module) -> list[str]:
+        """For an editor, which does not know nvcc's options."""
+        assert self.spec.nvcc
+        standard, users = self._standard(module.compile_args["nvcc"])
+        own = [
+            word
+            for each in Arguments.parse(users)
+            if re.match("-[DUI]", each.words[0])
+            for word in each.words
+        ]
+        cuda = ["-xcuda", f"--cuda-path={self.spec.nvcc.home}", "--no-cuda-version-check", "--cuda-host-only"]
+        defines = [arg for arg in NVCC_ARGS if arg.startswith("-D")]
+        return ["clang++", *cuda, standard, *defines, *self._common(module, for_nvcc=True), *own]
+
+    def _variable_for(self, source: str) -> str:
+        return "CC" if source.endswith(".c") and self.keeps_c else "CXX"
+
+    def _for_clang(self, program: list[str]) -> list[str]:
+        return dialect_of(program).extra_args if self.spec.flags.plan.platform.system.is_gnu else []
 
     def _nvcc_command(self, module: Module) -> list[str]:
         nvcc = self.spec.nvcc
@@ -164,6 +194,8 @@ class Recipe:
         require_fit(f"nvcc {nvcc.release}", [*command, *gencode.as_args(oldest), *for_host], self.folder)
         optimising = [] if given.only("O") else self._optimising
         common = self._common(module, for_nvcc=True)
+        host = Arguments.parse([*command, *users]).values("ccbin")[-1:]
+        command += [f"-Xcompiler={arg}" for arg in self._for_clang(host)]
         return [*command, "-Xcompiler", "-fPIC", *NVCC_ARGS, *optimising, *common, *users]
 
     def _common(self, module: Module, *, for_nvcc: bool = False) -> list[str]:
@@ -193,7 +225,7 @@ class Recipe:
 
     @cached_property
     def _aliases(self) -> Aliases:
-        return Aliases(self.folder.parent)
+        return (RealPaths if self.has_real_paths else Aliases)(self.folder.parent)
 
     def _toolkit_has(self, pattern: str) -> bool:
         return bool(self.spec.nvcc and any(self.spec.nvcc.home.glob(pattern)))
@@ -256,7 +288,7 @@ class Recipe:
         extra, asked = _split_rpaths(extra)
         for folder in filter(self._may_be_rpath, ":".join([*module.rpaths, *asked]).split(":")):
             command += flags.linker.with_path("-rpath", folder)
-        command += extra
+        command += [*[PRIVATE_LIBSTDCXX] * flags.plan.platform.system.is_gnu, *extra]
         inputs = [path for path in objects if not path.startswith("-")]
         return Step(command, output, inputs, libraries=link_inputs(command))
 

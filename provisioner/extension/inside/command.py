@@ -14,6 +14,7 @@ from setuptools import Distribution, Extension
 from setuptools.command.build_ext import build_ext
 
 from provisioner.errors import ProvisionError
+from provisioner.extension.compile.database import write_database
 from provisioner.extension.compile.ninja import run_steps
 from provisioner.extension.compile.recipe import Module, Recipe, is_cuda_source
 from provisioner.extension.inside import guards
@@ -25,6 +26,7 @@ from provisioner.extension.inside.classes import (
     stable_abi_of,
     wants_cuda,
 )
+from provisioner.extension.wheels import refuse_libcxx
 from provisioner.model.versions import release_numbers
 from provisioner.system.output import memory_advice
 from provisioner.toolchain.compilers import require_python_headers
@@ -50,6 +52,7 @@ class BuildExtension(build_ext):
         super().__init__(dist, **options)
         self._in_source_tree = False
         self._compiled: set[str] = set()
+        self._described: dict[str, Module] = {}
 
     def run(self) -> None:
         self._in_source_tree = bool(self.inplace)  # setuptools clears it while it builds.
@@ -79,6 +82,7 @@ class BuildExtension(build_ext):
                 raise
             current().reporter.warn(f"the optional extension {ext.name} is left out. {error}")
             return
+        refuse_libcxx(ext.name, Path(self._recipe([]).output(self._module(ext))))
         library = Path(self.get_ext_fullpath(ext.name))
         library.parent.mkdir(parents=True, exist_ok=True)
         library.unlink(missing_ok=True)  # A running process may have it mapped.
@@ -131,6 +135,9 @@ class BuildExtension(build_ext):
                 )
             require_python_headers(module.sources)
         recipe = self._recipe(modules)
+        self._described.update({module.name: module for module in modules})
+        if not current().spec.line:  # `provision wheel` leaves a project's folder as it was.
+            write_database(self._described.values(), recipe, current().chosen().installed_site)
         steps = [step for module in modules for step in recipe.steps(module)]
         if self.force:
             for step in steps:
