@@ -185,24 +185,20 @@ def test_an_old_sysroot_is_named_as_the_cause():
 
 
 @needs("go", "pkg-config")
-@BUILDS
-def test_go_links_through_pkg_config(flavour, cuda, tmp_path_factory):
-    os.environ.update(
-        LIBTORCH_CUDA_VERSION=flavour, GOCACHE=str(tmp_path_factory.getbasetemp() / "go"), GOPROXY="off"
-    )
+def test_go_links_through_pkg_config_and_follows_a_change_of_prefix(tmp_path):
+    os.environ.update(GOCACHE=str(tmp_path / "go"), GOPROXY="off")
     shutil.copytree(REPOSITORY / "hooks/go", "go")
     shim = "float shim_sum(float*, long) { return torch_answer(); }\nint shim_has_cuda() { return c10_has_cuda; }"
     Path("go/shim.cpp").write_text(f'#include <torch/torch.h>\n#include "shim.h"\n{shim}')
-    if cuda:  # The documented way to keep the C++ standard from the C compiler.
-        main = Path("go/main.go")
-        main.write_text(
-            main.read_text().replace("pkg-config: libtorch", "pkg-config: --define-variable=std= libtorch")
-        )
-    said = shell("cd go && go build -buildvcs=false").stderr
-    assert (
-        run_bare("go/sum") == f"sum 42\nCUDA is {'' if cuda else 'not '}linked\n"
-        and ("-std=" in said) != cuda
+    for flavour, linked in (("cpu", "not linked"), ("cu128", "linked")):
+        os.environ["LIBTORCH_CUDA_VERSION"] = flavour
+        assert "-std=" in shell("cd go && go build -buildvcs=false").stderr
+        assert run_bare("go/sum") == f"sum 42\nCUDA is {linked}\n"
+    main = Path("go/main.go")  # The documented way to keep the C++ standard from the C compiler.
+    main.write_text(
+        main.read_text().replace("pkg-config: libtorch", "pkg-config: --define-variable=std= libtorch")
     )
+    assert shell("cd go && go build -buildvcs=false").stderr == ""
 
 
 def test_a_static_libstdcxx_stays_private_in_the_hook_and_doctor_names_one_that_does_not():
@@ -213,7 +209,7 @@ def test_a_static_libstdcxx_stays_private_in_the_hook_and_doctor_names_one_that_
     wheel_contents()
     assert (
         python(
-            "import ctypes; ctypes.CDLL('libstdc++.so.6', 256); from package import _C; print(_C.answer)"
+            "import ctypes; ctypes.CDLL('libstdc++.so.6'); from package import _C; print(_C.answer)"
         ).stdout
         == "5\n"
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from provisioner import libraries
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags
+from provisioner.model.plan import short_hash
 from provisioner.settings.model import OPTIONS, Layer, Settings
 from provisioner.toolchain.variables import LISTS, compiler_variables, cuda_variables
 
@@ -25,6 +26,8 @@ def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
         "LIBTORCH_CXX11_ABI": str(int(flags.cxx11_abi)),
         "LIBTORCH_SKIP_DOWNLOAD": "1",
         "CGO_LDFLAGS_ALLOW": _FOR_CGO,
+        # Go's build cache knows this variable, and not what pkg-config answers.
+        "CGO_CPPFLAGS": f"-DPROVISION_{short_hash(str(hooks))}",
     }
     if flags.cuda_home:
         variables |= cuda_variables(flags.cuda_home)

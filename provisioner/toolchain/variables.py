@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # Ours goes in front of what these hold, with this between.
 LISTS = dict.fromkeys(("CMAKE_PREFIX_PATH", "PKG_CONFIG_PATH", "PATH", "LIBRARY_PATH", "LD_RUN_PATH"), ":")
-LISTS |= {"LDFLAGS": " ", "CGO_LDFLAGS_ALLOW": "|"}
+LISTS |= {"LDFLAGS": " ", "CGO_CPPFLAGS": " ", "CGO_LDFLAGS_ALLOW": "|"}
 
 
 def applied(variables: Mapping[str, str]) -> dict[str, str]:
