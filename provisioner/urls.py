@@ -6,13 +6,15 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from provisioner.system import host
+
 
 def is_local(url: str) -> bool:
     return url.startswith("file:")
 
 
 def local_path(url: str) -> Path:
-    return Path(unquote(urlsplit(url).path, errors="surrogateescape"))
+    return host.path_of(url)
 
 
 def file_name(url: str) -> str:
@@ -27,7 +29,7 @@ def shown(url: str) -> str:
     """The address without the parts that can hold a secret: user, password and query."""
     if is_local(url):
         # An address that was typed without its scheme is taken for a path, and may hold a login.
-        return re.sub(r"[^/]*:[^/]*@", "", str(local_path(url)))
+        return re.sub(r"[^/]*:[^/]*@", "", local_path(url).as_posix())
     address = without_login(url)
     if not re.match(r"\w+://([^/?#:]+|\[[\w:.]+\])(:\d+)?([/?#]|$)", address):
         # A password that was not percent-encoded may hold a slash, so cut at the last @.

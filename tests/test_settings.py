@@ -3,7 +3,6 @@
 import os
 import pty
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -203,12 +202,3 @@ def test_version_and_completion():
         "COMP_CWORD": "3",
     }
     assert "plain,cu130" in run("provision", env=asking).stdout
-
-
-@pytest.mark.parametrize(
-    "use", ["from provisioner.cli import main; main()", "import provisioner; provisioner.provision()"]
-)
-def test_windows_is_told_that_it_is_not_supported(use):
-    windows = "import os, sys, click; sys.modules['fcntl'] = None; del os.uname; sys.platform = 'win32'"
-    said = run(sys.executable, "-c", f"{windows}; {use}", "libtorch", status=1).stderr
-    assert "Windows is not supported" in said and "WSL" in said and "ImportError" not in said

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from provisioner.archive.zip import Archive, Member
 from provisioner.store.manifest import Contents
-from provisioner.store.writer import require_space, start_flush
+from provisioner.store.writer import require_space
+from provisioner.system import host
 
 _LARGE_BYTES = 8 << 20
 _FLUSH_BYTES = 8 << 20
@@ -54,7 +55,7 @@ def unpack(
             member = files[path]
             is_program = member.mode & 0o100 or path.startswith(("bin/", "nvvm/bin/"))
             mode = 0o777 if is_program else 0o666
-            descriptor = os.open(f"{folder}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            descriptor = host.open_file(f"{folder}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
             try:
                 position = flushed = 0
                 for block in archive.blocks(
@@ -65,9 +66,9 @@ def unpack(
                     while (written := os.write(descriptor, block)) < len(block):
                         block = block[written:]
                     if position - flushed >= _FLUSH_BYTES:
-                        start_flush(descriptor, max(0, flushed - 4 * _FLUSH_BYTES))
+                        host.start_flush(descriptor, max(0, flushed - 4 * _FLUSH_BYTES))
                         flushed = position
-                start_flush(descriptor, 0)
+                host.start_flush(descriptor, 0)
             finally:
                 os.close(descriptor)
 

@@ -15,6 +15,7 @@ from provisioner.elf.writer import stub_library
 from provisioner.model.platform import Platform
 from provisioner.store.facts import FACTS, Facts
 from provisioner.store.manifest import OWN, Contents, Manifest, measure, write_manifest
+from provisioner.system import host
 
 
 class StagedTree:
@@ -46,7 +47,7 @@ class StagedTree:
             for path in new.paths:
                 os.rename(f"{unpacked.folder}/{path}", f"{self.root}/{path}")
         else:
-            unpacked.folder.replace(self.root)
+            host.rename(unpacked.folder, self.root)
 
         kept = self.manifest.setdefault(artifact.filename, new)
         kept.files.update(new.files)

@@ -13,7 +13,6 @@ import click
 from provisioner.about import DISTRIBUTION, VERSION
 from provisioner.errors import ProvisionError, UsageError, explaining_os_errors
 from provisioner.report import printable
-from provisioner.settings.model import require_supported_system
 
 # Each command's module is imported only when it runs.
 _COMMANDS = {
@@ -90,13 +89,12 @@ def provision() -> None:
     Shell completion (bash; zsh and fish have zsh_source and fish_source):
       eval "$(_PROVISION_COMPLETE=bash_source provision)"
     """
-    require_supported_system()
 
 
 def main() -> None:
     # Paths reach stdout as the bytes that they are; a terminal that lacks a letter gets an escape.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=sys.getfilesystemencoding(), errors="surrogateescape")
+        sys.stdout.reconfigure(encoding=sys.getfilesystemencoding(), errors="surrogateescape", newline="\n")
     try:
         provision(prog_name="provision")
     finally:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -20,6 +19,7 @@ from provisioner.settings.installers import VARIABLES
 from provisioner.settings.model import OPTIONS, Layer, Settings, load_settings, settings_files
 from provisioner.settings.unpacked import UnpackedTorch, installed_torch
 from provisioner.store.cache import Cache, in_use
+from provisioner.system import host
 from provisioner.urls import shown
 
 _TEXT_FORMATS = {
@@ -124,15 +124,15 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
     with terminal() as reporter, ExitStack() as locks:
         flags = _provision(settings, reporter, to_compile=True).flags
         _warn_of_compiler(flags, reporter)
-        for tree in filter(None, (flags.prefix, flags.cuda_home, flags.gcc_home)):
-            os.set_inheritable(locks.enter_context(in_use(tree)), True)
+        kept = [
+            locks.enter_context(in_use(tree))
+            for tree in (flags.prefix, flags.cuda_home, flags.gcc_home)
+            if tree
+        ]
         environment = applied(_variables(settings, flags, reporter, printed=False))
         reporter.close()
-        # The command takes over this process, so signals and the exit status are its own.
-        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(ignored_by_python, signal.SIG_DFL)
         try:
-            os.execvpe(command[0], command, environment)
+            host.become(command, environment, kept)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             click.echo(

@@ -18,7 +18,7 @@ from provisioner.elf.plugins import lacking_symbols, open_plugin
 from provisioner.elf.reader import dynamic_strings, glibc_needed, uses_cxx11_abi
 from provisioner.elf.runtimes import uses_libcxx
 from provisioner.elf.stub import is_stand_in, is_stub
-from provisioner.emit.linkers import is_anchored
+from provisioner.emit.families import is_anchored
 from provisioner.errors import UsageError
 from provisioner.model.versions import Identity, dotted, release_numbers
 from provisioner.operators.files import Named

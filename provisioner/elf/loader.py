@@ -15,6 +15,7 @@ from typing import NamedTuple
 from provisioner.elf.reader import Elf, read_elf
 from provisioner.elf.symbols import Symbols
 from provisioner.errors import IntegrityError
+from provisioner.system import host
 
 _TRIPLETS = {"EM_X86_64": "x86_64-linux-gnu", "EM_AARCH64": "aarch64-linux-gnu"}
 
@@ -161,7 +162,7 @@ class Process:
         tokens = {
             "ORIGIN": str(holder.path.parent),
             "LIB": multiarch if os.path.isdir(f"/usr/{multiarch}") else "lib64",
-            "PLATFORM": os.uname().machine,
+            "PLATFORM": host.machine(),
         }
         token = r"\$(?:(ORIGIN|LIB|PLATFORM)(?![A-Za-z0-9_])|\{(ORIGIN|LIB|PLATFORM)\})"
         # An empty entry means the working directory.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,8 +35,8 @@ def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
     if flags.gcc_home:
         paths = filter(None, (str(flags.gcc_home / "bin"), variables.get("PATH")))
         variables |= compiler_variables(flags.gcc_home) | {"PATH": ":".join(paths)}
-    if ":" in str(hooks):
-        raise quoting.cannot_carry("A search path", hooks, "it is split at ':'")
+    if os.pathsep in str(hooks):
+        raise quoting.cannot_carry("A search path", hooks, f"it is split at {os.pathsep!r}")
     return variables
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from provisioner import libraries
 from provisioner.emit import header_view
-from provisioner.emit.linkers import LINKERS, Linker
+from provisioner.emit.families import LINKERS, Linker
 from provisioner.errors import ProvisionError
 from provisioner.model.plan import Plan
 from provisioner.store.facts import Facts

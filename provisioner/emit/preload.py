@@ -45,12 +45,12 @@ def preload_file(flags: BuildFlags, hooks: Path, arch: str | None, inputs: Itera
     trees = list(filter(None, (hooks, flags.prefix, flags.cuda_home, flags.gcc_home)))
     lines = [
         f"# torch {flags.plan}, from `provision emit cmake`.",
-        f"set(_provision_now {' '.join(map(quoting.cmake, trees))})",
-        _FORGET,
         *(
             f'set({name} {quoting.cmake(path)} CACHE {kind} "" FORCE)'
             for name, (kind, path) in entries.items()
         ),
+        f"set(_provision_now {' '.join(map(quoting.cmake, trees))})",
+        _FORGET,
         *([f"set(_torch_saw_PROVISION_ARCH {quoting.cmake(arch.replace(';', ' '))})"] if arch else []),
         # Only a file that was written while this build was configured is written again with it.
         "if(CMAKE_PARENT_LIST_FILE AND CMAKE_GENERATOR AND NOT CMAKE_CURRENT_LIST_FILE STREQUAL CMAKE_TOOLCHAIN_FILE)",

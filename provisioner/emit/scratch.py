@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
 from provisioner.errors import ProvisionError
 from provisioner.store.cache import replace_text
+from provisioner.system import host
 
 
 def write_files(tree: Path, files: dict[str, str]) -> Path:
@@ -24,10 +24,9 @@ def private_folder() -> Path:
     """For what the cache cannot hold. The path must be stable, since build folders remember it."""
     import tempfile
 
-    folder = Path(tempfile.gettempdir(), f"provision-hooks-{os.getuid()}")
+    folder = Path(tempfile.gettempdir(), f"provision-hooks-{host.user_name()}")
     folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.lstat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+    if not host.is_private(folder.lstat()):
         raise ProvisionError(
             f"{folder} is open to other users.", "Remove it, or set TMPDIR to a folder of yours."
         )

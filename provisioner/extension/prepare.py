@@ -21,8 +21,8 @@ from provisioner.extension.spec import BuildSpec, Chosen, Question
 from provisioner.model.plan import Plan
 from provisioner.report import Reporter
 from provisioner.resolve.query import Choice
+from provisioner.running.variables import changed_to
 from provisioner.store.cache import Cache, in_use
-from provisioner.system.variables import changed_to
 from provisioner.toolchain import architectures, compilers, launcher, variables
 from provisioner.toolchain.nvcc import Nvcc, users_nvcc, write_version_only
 

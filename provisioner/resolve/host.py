@@ -11,6 +11,7 @@ from pathlib import Path
 from provisioner.errors import ProvisionError
 from provisioner.model.platform import PLATFORMS, SYSTEMS, Platform
 from provisioner.model.versions import dotted, release_numbers
+from provisioner.system import host
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Graphics:
 
 
 def host_name() -> str:
-    return f"{SYSTEMS[sys.platform].name if sys.platform in SYSTEMS else sys.platform}-{os.uname().machine}"
+    return f"{SYSTEMS[sys.platform].name if sys.platform in SYSTEMS else sys.platform}-{host.machine()}"
 
 
 def host_platform() -> Platform:
@@ -48,11 +49,8 @@ def host_platform() -> Platform:
 
 
 def host_glibc() -> tuple[int, ...] | None:
-    """None on musl, and on macOS."""
-    try:
-        return release_numbers((os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")) or None
-    except (ValueError, OSError):
-        return None
+    """None on musl, and on other systems than Linux."""
+    return release_numbers(host.glibc()) or None
 
 
 def host_graphics() -> Graphics:
@@ -106,7 +104,10 @@ def _ask(program: str, fields: str) -> str:
 
 def _find_nvidia_smi() -> str | None:
     # WSL2 keeps it off the PATH of services.
-    paths = (os.path.join(folder, "nvidia-smi") for folder in (*os.get_exec_path(), "/usr/lib/wsl/lib"))
+    paths = (
+        os.path.join(folder, f"nvidia-smi{host.PROGRAM_SUFFIX}")
+        for folder in (*os.get_exec_path(), "/usr/lib/wsl/lib")
+    )
     return next((path for path in paths if os.access(path, os.X_OK)), None)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
@@ -11,11 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from provisioner.errors import ProvisionError, UsageError
+from provisioner.errors import UsageError
 from provisioner.libraries import GROUPS
 from provisioner.model.flavour import Flavour
 from provisioner.model.plan import PROFILES, Profile
-from provisioner.model.platform import SYSTEMS, Platform
+from provisioner.model.platform import Platform
 from provisioner.settings import architectures, operators, values
 from provisioner.settings.declared import Declared, declared_torch
 from provisioner.settings.installers import installer_setup, torch_backend, uv_workspace
@@ -23,6 +22,7 @@ from provisioner.settings.setup import Setup
 from provisioner.settings.toml import Unquoted, folders_upwards, read_toml
 from provisioner.settings.unpacked import UnpackedTorch, installed_torch, unpacked_at
 from provisioner.store.cache import Cache
+from provisioner.system import host
 from provisioner.urls import is_local, local_path
 
 LOCK_NAME = "libtorch.lock"
@@ -144,7 +144,7 @@ OPTIONS = {option.name: option for option in (
     Option("gcc", "PROVISION_GCC", values.boolean, "",
            "Add our C and C++ compiler. Default: only where the host's cannot serve."),
     Option("platform", "PROVISION_PLATFORM", values.platform, "PLATFORM",
-           "linux-x86_64, linux-aarch64, macos-arm64 or macos-x86_64. Default: this host."),
+           "linux-x86_64, linux-aarch64, macos-arm64, macos-x86_64 or windows-x86_64. Default: this host."),
     Option("source", "PROVISION_SOURCE", values.one_of(*SOURCE_KINDS), "SOURCE",
            "Where libtorch comes from: auto (default), index, pytorch (its wheels) or zip."),
     Option("archive", "PROVISION_ARCHIVE", values.location, "PATH|URL",
@@ -158,7 +158,7 @@ OPTIONS = {option.name: option for option in (
     Option("conda_url", "PROVISION_CONDA_URL", values.location, "URL",
            "A mirror of conda-forge, for CUDA 12's nvcc and for gcc."),
     Option("cache_dir", "LIBTORCH_HOME", values.path, "PATH",
-           "Default: libtorch in the XDG cache folder."),
+           "Default: libtorch in the XDG cache folder, or in LOCALAPPDATA on Windows."),
     Option("offline", "PROVISION_OFFLINE", values.boolean, "",
            "Use no network."),
     Option("locked", "PROVISION_LOCKED", values.boolean, "",
@@ -182,7 +182,6 @@ def load_settings(
     given: Mapping[str, object] | None = None, start: Path | None = None, *, follow: bool = True
 ) -> Settings:
     """`given` beats the environment, which beats the project's file. Last we `follow` its uv.lock and its pins."""
-    require_supported_system()
     here = start or Path.cwd()
     project, file, table = _find_project(here)
     environment = {name: os.environ.get(option.variable) for name, option in OPTIONS.items()}
@@ -214,7 +213,7 @@ def load_settings(
     if "offline" not in chosen and _in_nix_sandbox():
         chosen["offline"], origins["offline"] = True, Origin(Layer.ENVIRONMENT, "NIX_BUILD_TOP")
     if "cache_dir" not in chosen:
-        chosen["cache_dir"] = _default_cache_dir()
+        chosen["cache_dir"] = host.cache_folder("libtorch")
     upgrade = bool((given or {}).get("upgrade"))
     settings = Settings(here, project, file, upgrade=upgrade, origins=origins, **chosen)
     return following_project(settings) if follow and not settings.lock_path.exists() else settings
@@ -246,12 +245,6 @@ def project_torch(settings: Settings, *, with_uv_lock: bool = True) -> tuple[Dec
     uv_lock = uv_workspace(pyproject.parent) / "uv.lock" if with_uv_lock else None
     declared = declared_torch(pyproject, uv_lock, settings.platform, Cache(settings.cache_dir))
     return declared, uv_lock if declared.is_from_lock else pyproject
-
-
-def require_supported_system() -> None:
-    if sys.platform in ("win32", "cygwin"):
-        names = " and ".join(system.name for system in SYSTEMS.values())
-        raise ProvisionError(f"Windows is not supported; {names} are.", "On Windows, run this under WSL 2.")
 
 
 def settings_files(settings: Settings) -> list[Path]:
@@ -371,10 +364,3 @@ def _known_keys(table: object, file: Path) -> dict[str, object]:
 
 def _in_nix_sandbox() -> bool:
     return os.environ.get("NIX_BUILD_TOP", "").startswith(("/build", "/private/tmp/nix-build"))
-
-
-def _default_cache_dir() -> Path:
-    # The XDG folder on macOS too, because that is where hasktorch keeps its own.
-    from platformdirs.unix import Unix
-
-    return Unix("libtorch").user_cache_path.absolute()

@@ -9,7 +9,8 @@ from pathlib import Path
 from provisioner.errors import UsageError
 from provisioner.settings import values
 from provisioner.settings.environments import active_environment, is_installed_as_tool
-from provisioner.settings.setup import Access, Index, Setup, system_folders, user_folder
+from provisioner.settings.setup import Access, Index, Setup
+from provisioner.system import host
 
 
 def pip_setup() -> Setup:
@@ -67,15 +68,12 @@ def _files() -> list[Path]:
     named = os.environ.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return []
-    files = [*(folder / "pip/pip.conf" for folder in system_folders()), Path("/etc/pip.conf")]
-    if not (named and os.path.exists(named)):
-        home = Path(os.path.expanduser("~"))
-        files += [home / ".pip/pip.conf", user_folder() / "pip/pip.conf"]
-        files += [home / "Library/Application Support/pip/pip.conf"] if sys.platform == "darwin" else []
+    files, users = host.pip_files()
+    files += [] if named and os.path.exists(named) else users
     active = active_environment()
-    is_theirs = active and (is_installed_as_tool() or (active / "pip.conf").exists())
+    is_theirs = active and (is_installed_as_tool() or (active / host.PIP_FILE).exists())
     return [
         *files,
-        Path(active if active and is_theirs else sys.prefix, "pip.conf"),
+        Path(active if active and is_theirs else sys.prefix, host.PIP_FILE),
         *([Path(named)] if named else []),
     ]

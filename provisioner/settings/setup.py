@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -61,11 +60,3 @@ class Setup:
     @property
     def names_indexes(self) -> bool:
         return self.no_index or bool(self.indexes)
-
-
-def user_folder() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
-
-
-def system_folders() -> list[Path]:
-    return [Path(folder) for folder in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]

@@ -20,10 +20,9 @@ from provisioner.settings.setup import (
     Index,
     PinnedIndex,
     Setup,
-    system_folders,
-    user_folder,
 )
 from provisioner.settings.toml import folders_upwards, read_toml
+from provisioner.system import host
 
 
 class _Layer(NamedTuple):
@@ -142,8 +141,7 @@ class UvSettings:
         }
         layers = [_Layer(environment), *self._project]
         if self._may_search:
-            folders = (user_folder(), *system_folders(), Path("/etc"))
-            layers += filter(None, (self._read(folder / "uv/uv.toml") for folder in folders))
+            layers += filter(None, map(self._read, host.uv_files()))
         return layers
 
     @cached_property

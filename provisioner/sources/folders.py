@@ -146,7 +146,7 @@ def _walk(root: Path, inner: str) -> Iterator[tuple[str, Path]]:
             continue
         subfolders[:] = [] if inner == "lib" else sorted(subfolders)
         yield from (
-            (str(path.relative_to(root)), path)
+            (path.relative_to(root).as_posix(), path)
             for name in sorted(names)
             if (path := Path(folder, name)).is_file()
         )

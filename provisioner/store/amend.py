@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 from pathlib import Path
 
-from provisioner.store.cache import flush
 from provisioner.store.manifest import MANIFEST, Contents, Manifest, measure, write_manifest
+from provisioner.system import host
 
 
 class Amendment:
@@ -34,21 +33,15 @@ class Amendment:
     def finish(self, marks: dict[str, int]) -> None:
         """The manifest comes last, so a run that is killed before it leaves the marks unset."""
         for folder in self._folders:
-            flush(folder)
+            host.flush(folder)
         write_manifest(self._scratch, self.manifest, marks)
         self._move_in(self._scratch / MANIFEST, MANIFEST)
 
     def _move_in(self, staged: Path, path: str) -> None:
         # Whoever could read the tree still can, whatever this user's umask and group.
         shutil.copymode(self._tree / MANIFEST, staged)
-        model = (self._tree / MANIFEST).stat()
-        for user in (model.st_uid, -1):
-            try:
-                os.chown(staged, user, model.st_gid)
-                break
-            except OSError:
-                continue
-        flush(staged)
+        host.give_to_owner_of(staged, (self._tree / MANIFEST).stat())
+        host.flush(staged)
         self._rename(staged, path)
 
     def _rename(self, staged: Path, path: str) -> None:
@@ -56,5 +49,5 @@ class Amendment:
         for new in reversed([each for each in (folder, *folder.parents) if not each.exists()]):
             new.mkdir()
             shutil.copymode(self._tree, new)
-        staged.replace(self._tree / path)
+        host.rename(staged, self._tree / path)
         self._folders.add(folder)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import re
@@ -15,6 +14,7 @@ from provisioner.model import flavour
 from provisioner.model.plan import TOOL_KINDS, Plan
 from provisioner.store import flock
 from provisioner.store.facts import FACTS, Facts, looks_whole, read_facts
+from provisioner.system import host
 
 TREE_NAME = re.compile(
     rf"(gcc|(nvcc|cuda|\d[\w.]*)-({flavour.PATTERN}))-[a-z]+-\w+(-full|-build|-lean(-[a-z]+)*)?-[0-9a-f]{{12}}"
@@ -131,26 +131,15 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         with writing_to(path):
             yield scratch
-            flush(scratch)
-        scratch.replace(path)
+            host.flush(scratch)
+        host.rename(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
 def replace_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, "utf-8", "surrogateescape")
-
-
-def flush(path: Path | str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
-            raise
-    finally:
-        os.close(descriptor)
+        scratch.write_text(text, "utf-8", "surrogateescape", newline="\n")
 
 
 @contextmanager

@@ -9,44 +9,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+from provisioner.system import host
 
 
 def try_lock(descriptor: int, *, shared: bool = False) -> bool:
     """False if someone else holds it. On a file system without locks every attempt succeeds."""
-    import fcntl  # Not at the top, so that Windows gets as far as being told that it is not supported.
-
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        if error.errno not in (
-            *_NO_LOCKS,
-            errno.EBADF,
-        ):  # NFS has no exclusive lock for one who may only read.
-            raise
-    return True
+    return host.try_lock(descriptor, shared=shared) is not False
 
 
 def locks_work(folder: Path) -> bool:
-    import fcntl
-
     probe = folder / f"probe-{os.urandom(8).hex()}.lock"
-    with open(probe, "wb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return error.errno not in _NO_LOCKS
-        finally:
-            probe.unlink(missing_ok=True)
-    return True
+    try:
+        with open(probe, "wb") as file:
+            return host.try_lock(file.fileno()) is not None
+    finally:
+        with suppress(OSError):
+            probe.unlink()
 
 
 def open_locked(path: Path, flags: int, *, shared: bool, waiting: Callable[[], None] = lambda: None) -> int:
     """Open and lock the file that is at `path` now. `waiting` is called while it is busy, and may raise."""
     while True:
-        descriptor = os.open(path, flags, 0o666)
+        descriptor = host.open_file(path, flags)
         try:
             while not try_lock(descriptor, shared=shared):
                 waiting()
@@ -71,24 +55,22 @@ def exclusive(path: Path, waiting: Callable[[], None] = lambda: None) -> Iterato
         yield
     finally:
         with suppress(OSError):
-            path.unlink()
-        os.close(descriptor)
+            host.close_and_tidy([descriptor], path.unlink)
 
 
 @contextmanager
 def if_unused(path: Path, *, only_looking: bool = False) -> Iterator[bool]:
-    """Whether nobody holds a lock on `path`. If so, nobody gets one until the block ends."""
+    """Whether nobody holds a lock on `path`. If so, the block cannot remove it from under one who comes later."""
     try:
-        descriptor = os.open(
+        descriptor = host.open_file(
             path, os.O_RDONLY if only_looking and not os.access(path, os.W_OK) else os.O_RDWR
         )
     except FileNotFoundError:
         yield True
         return
-    try:
-        yield try_lock(descriptor)
-    finally:
-        os.close(descriptor)
+    is_unused = try_lock(descriptor)
+    with host.while_removing(descriptor):
+        yield is_unused
 
 
 def once(action: Callable[[], None]) -> Callable[[], None]:

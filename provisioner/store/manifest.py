@@ -14,7 +14,7 @@ MANIFEST = "manifest.json"
 # The manifest's key for the links, stubs and facts that come from no archive.
 OWN = "own"
 # Where a tree keeps an archive's file once one of ours has taken its name.
-CMAKE_PACKAGES = ("ATen", "Caffe2", "Torch")
+CMAKE_PACKAGES = ("Torch", "ATen", "Caffe2")
 KEPT_AS = {
     f"share/cmake/{name}/{name}Config.cmake": f"share/cmake/{name}/{name}Config.upstream.cmake"
     for name in CMAKE_PACKAGES

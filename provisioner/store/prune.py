@@ -19,6 +19,7 @@ from provisioner.store.facts import FACTS
 from provisioner.store.manifest import MANIFEST, read_manifest
 from provisioner.store.usage import Usage
 from provisioner.store.writer import STAGING_NAME, Writer
+from provisioner.system import host
 
 RECENT_SECONDS = 3600
 _PART_NAME = re.compile(r".+-[0-9a-f]{12}\.part")
@@ -62,10 +63,12 @@ def prune(cache: Cache, policy: Policy, reporter: Reporter) -> Pruned:
                 unused = (flock.if_unused(guard, only_looking=policy.dry_run) for guard in guards)
                 if not reason and not all(map(held.enter_context, unused)):
                     reason = "it is in use"
+                if not reason and host.is_held_by_program(path):
+                    reason = "a program has its libraries loaded"
                 if not reason and not policy.dry_run:
                     _remove(cache, path)
             except PermissionError:
-                reason = "it is another user's"
+                reason = host.NOT_OURS_TO_REMOVE
             except FileNotFoundError:
                 pass  # Its own run, or another prune, was quicker.
         if reason:
@@ -120,7 +123,7 @@ def _foreign_file_in(tree: Path) -> str | None:
     ours = {MANIFEST, *(path for contents in manifest.values() for path in contents.paths)}
     for folder, subfolders, names in os.walk(tree):
         for name in (*names, *(name for name in subfolders if os.path.islink(f"{folder}/{name}"))):
-            if (path := os.path.relpath(f"{folder}/{name}", tree)) not in ours:
+            if (path := Path(folder, name).relative_to(tree).as_posix()) not in ours:
                 return f"it holds {path}, which we did not put there"
     return None
 

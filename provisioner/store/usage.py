@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from provisioner.system import host
+
 Inodes = dict[tuple[int, int], int]  # device and inode, and its bytes on disk
 
 
@@ -19,7 +21,7 @@ def inodes_of(path: Path) -> Inodes:
     for each in paths:
         with suppress(FileNotFoundError):  # Another run may be at work.
             status = os.lstat(each)
-            inodes[status.st_dev, status.st_ino] = status.st_blocks * 512
+            inodes[status.st_dev, status.st_ino] = host.bytes_on_disk(each, status)
     return inodes
 
 

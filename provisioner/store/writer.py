@@ -12,13 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from provisioner import limits
 from provisioner.errors import IntegrityError, ProvisionError, Unavailable
 from provisioner.model.plan import Plan, short_hash
 from provisioner.report import Reporter, human_size
 from provisioner.store import flock
-from provisioner.store.cache import Cache, entries, flush
+from provisioner.store.cache import Cache, entries
 from provisioner.store.facts import FACTS
 from provisioner.store.manifest import MANIFEST, problem_with, read_manifest
+from provisioner.system import host
 
 STAGED_TREE = "tree"
 STAGING_NAME = re.compile(r"[0-9a-f]{16}")
@@ -64,6 +66,7 @@ class Writer:
         with self.lock(target.name, f"making {target.name}"):
             if self.cache.whole(target, plan) and not repair:
                 return False
+            _require_short(target)
             if target.exists():
                 self._reporter.note(f"Restoring the damaged files of {target}")
             with self.scratch(target) as scratch:
@@ -94,24 +97,22 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
         )
 
 
-def start_flush(descriptor: int, offset: int) -> None:
-    """Have the disk start on what was written, so that the flush before publishing has little to wait for.
-
-    This also frees the pages from `offset` on that the disk has by now. Using them again is cheaper
-    than touching gigabytes of fresh memory, and leaves the rest of the page cache alone.
-    """
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, offset, 0, os.POSIX_FADV_DONTNEED)
+def _require_short(target: Path) -> None:
+    if (excess := len(str(target)) + 1 + limits.PATH_IN_TREE - host.longest_path()) > 0:
+        raise ProvisionError(
+            f"The paths in {target} would be up to {excess} characters longer than this system allows.",
+            "Choose a shorter --cache-dir, or turn on Windows' setting LongPathsEnabled.",
+        )
 
 
 def _publish(tree: Path, target: Path) -> None:
     try:
-        tree.rename(target)
+        host.rename(tree, target)
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
         _mend(tree, target)
-    flush(target.parent)
+    host.flush(target.parent)
 
 
 def _mend(fresh: Path, target: Path) -> None:
@@ -125,12 +126,11 @@ def _mend(fresh: Path, target: Path) -> None:
     ]
     for path in sorted([*damaged, MANIFEST], key=lambda path: path in (FACTS, ".ok")):
         (target / path).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.replace(fresh / path, target / path)
-        except IsADirectoryError:
-            raise ProvisionError(f"{target / path} is a folder, not a file.", "Move it away.") from None
+        if (target / path).is_dir() and not (target / path).is_symlink():
+            raise ProvisionError(f"{target / path} is a folder, not a file.", "Move it away.")
+        host.rename(fresh / path, target / path)
     for folder in {(target / path).parent for path in [*damaged, MANIFEST]}:
-        flush(folder)
+        host.flush(folder)
 
 
 def _flush_tree(tree: Path) -> None:
@@ -141,7 +141,7 @@ def _flush_tree(tree: Path) -> None:
 
     def flush_share(first: int) -> None:
         for path in paths[first::32]:
-            flush(path)
+            host.flush(path)
 
     # Many at once, so that the file system can commit them together.
     with ThreadPoolExecutor(32) as pool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from provisioner.errors import ProvisionError
 from provisioner.model.plan import short_hash
 from provisioner.store.cache import replace_text
+from provisioner.system import host
 from provisioner.toolchain.compilers import output_of
 
 # The oldest gcc that torch's headers compile with, by their C++ standard.
@@ -49,7 +50,7 @@ def why_host_is_unfit(standard: int, nvcc: Path | None, verdicts: Path) -> str |
     if nvcc is None:
         return None
     programs = [(os.path.realpath(each), os.stat(each).st_mtime_ns) for each in (compiler, nvcc)]
-    verdict = verdicts / f"host-{short_hash([programs, standard, os.confstr('CS_GNU_LIBC_VERSION')])}.txt"
+    verdict = verdicts / f"host-{short_hash([programs, standard, host.glibc()])}.txt"
     with suppress(OSError):
         return verdict.read_text(encoding="utf-8") or None
     with tempfile.TemporaryDirectory(prefix="provision-") as folder:

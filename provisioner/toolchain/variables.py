@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from provisioner.emit.flags import BuildFlags
 
 # Ours goes in front of what these hold, with this between.
-LISTS = dict.fromkeys(("CMAKE_PREFIX_PATH", "PKG_CONFIG_PATH", "PATH", "LIBRARY_PATH", "LD_RUN_PATH"), ":")
+LISTS = dict.fromkeys(
+    ("CMAKE_PREFIX_PATH", "PKG_CONFIG_PATH", "PATH", "LIBRARY_PATH", "LD_RUN_PATH"), os.pathsep
+)
 LISTS |= {"LDFLAGS": " ", "CGO_CPPFLAGS": " ", "CGO_LDFLAGS_ALLOW": "|"}
 
 

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from provisioner.errors import IntegrityError, ProvisionError
+from provisioner.system import host
 from provisioner.transfer.part import Span
 
 
@@ -50,7 +51,7 @@ class File(ABC):
     def close(self, keep: Keep) -> None: ...
 
     def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self.descriptor, size, offset)
+        return host.read_at(self.descriptor, size, offset)
 
     def feed(self, digest: hashlib._Hash, start: int, end: int) -> None:
         while start < end and (block := self.read(start, min(end - start, 1 << 18))):
@@ -68,7 +69,7 @@ class LocalFile(File):
         if not path.is_file():
             raise ProvisionError(f"{path} is not a file.", "Check the path of --archive or --find-links.")
         self.name, self.path = path.name, path
-        self.descriptor = os.open(path, os.O_RDONLY)
+        self.descriptor = host.open_file(path, os.O_RDONLY)
 
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size

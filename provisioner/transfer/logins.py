@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import netrc
 import os
+import posixpath
 import subprocess
 import threading
 from collections.abc import Mapping
@@ -35,7 +36,7 @@ class Logins:
         sources = [source for source in self._sources if origin(source) == origin(refused)]
         host = refused.copy_with(raw_path=b"/", fragment=None)
         source = max(
-            sources, key=lambda each: len(os.path.commonpath([each.path, refused.path])), default=host
+            sources, key=lambda each: len(posixpath.commonpath([each.path, refused.path])), default=host
         )
         with self._one_prompt:
             if source not in self._asked:
@@ -74,7 +75,7 @@ class Logins:
         # One host may have a token for each project, so the login with the nearest path wins.
         here = {path: login for (place, path), login in self._known.items() if place == origin(url)}
         nearest = max(
-            here, key=lambda path: (len(os.path.commonpath([path, url.path])), -len(path)), default=""
+            here, key=lambda path: (len(posixpath.commonpath([path, url.path])), -len(path)), default=""
         )
         login = here.get(nearest)
         if (

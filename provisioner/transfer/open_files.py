@@ -8,6 +8,7 @@ from pathlib import Path
 
 from provisioner.model.plan import Artifact
 from provisioner.report import Reporter
+from provisioner.system import host
 from provisioner.transfer.files import File, Keep, LocalFile
 from provisioner.transfer.http import CONNECTIONS, Http
 from provisioner.transfer.part import Part, part_name
@@ -35,7 +36,7 @@ class OpenFiles:
     def bytes_here(self, artifact: Artifact) -> int:
         """How much disk an earlier run's download of this file already takes."""
         try:
-            return self._path(artifact, "").stat().st_blocks * 512
+            return host.bytes_on_disk(path := self._path(artifact, ""), path.stat())
         except FileNotFoundError:
             return 0
 

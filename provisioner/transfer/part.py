@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
 from provisioner.model.plan import short_hash
 from provisioner.store import flock
+from provisioner.system import host
 
 Span = tuple[int, int]  # start, and the first byte after it
 
@@ -46,7 +48,10 @@ class Part:
         self.path = path
         # The shared lock says "in use", so that nobody deletes the file under us.
         self.descriptor = flock.open_locked(path, os.O_RDWR | os.O_CREAT, shared=True)
-        self._journal = os.open(journal_of(path), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        self._journal = host.open_file(journal_of(path), os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        host.allow_holes(self.descriptor)
+        # Appending is not one step on every system.
+        self._appending = threading.Lock()
         self.size: int | None = None
         self.validator: str | None = None
         self.spans: list[Span] = []
@@ -54,7 +59,7 @@ class Part:
 
     def reload(self) -> None:
         """Learn what earlier runs and other processes have added."""
-        header, _, lines = os.pread(self._journal, os.fstat(self._journal).st_size, 0).partition(b"\n")
+        header, _, lines = host.read_at(self._journal, os.fstat(self._journal).st_size, 0).partition(b"\n")
         try:
             size, self.validator = json.loads(header)
             self.size = int(size)
@@ -71,14 +76,14 @@ class Part:
         os.write(self._journal, b"whole\n")
 
     def start_over(self, size: int | None = None, validator: str | None = None) -> None:
-        os.ftruncate(self._journal, 0)
-        os.ftruncate(self.descriptor, 0)
+        host.truncate(self._journal, 0)
+        host.truncate(self.descriptor, 0)
         self.size, self.validator, self.spans = size, validator, []
         if size is not None:
             self.set_size(size)
 
     def set_size(self, size: int) -> None:
-        os.ftruncate(self._journal, 0)
+        host.truncate(self._journal, 0)
         self.size = size
         os.write(self._journal, json.dumps([size, self.validator]).encode() + b"\n")
         if self.wanted_whole:
@@ -89,21 +94,25 @@ class Part:
     def write(self, data: bytes, offset: int) -> None:
         span, view = (offset, offset + len(data)), memoryview(data)
         while view:
-            view = view[os.pwrite(self.descriptor, view, span[1] - len(view)) :]
-        os.write(self._journal, b"[%d %d]\n" % span)
+            view = view[host.write_at(self.descriptor, view, span[1] - len(view)) :]
+        with self._appending:
+            os.write(self._journal, b"[%d %d]\n" % span)
         self.spans.append(span)
 
     def close(self, *, keep_as: str | None) -> None:
         """Delete or rename it, unless another run has it open."""
-        if keep_as != self.path.name and flock.try_lock(self.descriptor):
+
+        def tidy() -> None:
             kept = self.path.with_name(keep_as) if keep_as else None
+            if kept == self.path:
+                return
             if kept and not kept.exists():
                 journal_of(self.path).replace(journal_of(kept))
                 self.path.replace(kept)
             journal_of(self.path).unlink(missing_ok=True)
             self.path.unlink(missing_ok=True)
-        os.close(self._journal)
-        os.close(self.descriptor)
+
+        host.close_and_tidy([self.descriptor, self._journal], tidy)
 
 
 def part_name(filename: str, digest_or_url: str) -> str:

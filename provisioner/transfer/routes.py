@@ -64,7 +64,7 @@ class Routes(httpx.BaseTransport):
     def _trust(self) -> ssl.SSLContext:
         """The system's authorities, those of SSL_CERT_FILE and SSL_CERT_DIR, and those that pip is given."""
         context = ssl.create_default_context()
-        if sys.platform == "darwin" or not context.cert_store_stats()["x509_ca"]:
+        if sys.platform != "linux" or not context.cert_store_stats()["x509_ca"]:
             import truststore  # Knows the stores that this Python's OpenSSL was not built to find.
 
             context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

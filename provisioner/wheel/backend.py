@@ -15,7 +15,7 @@ from pyproject_hooks import BuildBackendWarning
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.extension import project
 from provisioner.extension.inside.backend import without_torch
-from provisioner.system.processes import contained
+from provisioner.running.processes import contained
 from provisioner.wheel.failure import BuildFailed
 from provisioner.wheel.leftovers import hidden_in
 from provisioner.wheel.real_torch import site_for

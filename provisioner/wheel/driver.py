@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from provisioner.errors import ProvisionError, explaining_os_errors
-from provisioner.system.processes import contained, unwinding_on_signals
-from provisioner.system.turns import turn_at
+from provisioner.running.processes import contained, unwinding_on_signals
+from provisioner.running.turns import turn_at
 from provisioner.wheel.backend import build_wheel
 from provisioner.wheel.destination import deliver, warn_of_replacing
 from provisioner.wheel.failure import BuildFailed

@@ -7,7 +7,7 @@ from collections import deque
 
 from provisioner.errors import ProvisionError
 from provisioner.extension.spec import BuildReport
-from provisioner.system import output
+from provisioner.running import output
 
 # Python only passes on that another program has failed, or ends with a bare status.
 _SECOND_HAND = re.compile(

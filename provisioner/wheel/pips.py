@@ -17,10 +17,10 @@ from packaging.utils import canonicalize_name
 
 from provisioner.errors import ProvisionError
 from provisioner.report import Reporter
+from provisioner.running.output import Watch, last_words
 from provisioner.settings.model import Settings
 from provisioner.settings.setup import BEST_MATCH
 from provisioner.sources.connect import connect
-from provisioner.system.output import Watch, last_words
 
 
 class Pip:

@@ -24,11 +24,11 @@ from provisioner.fit.facts import WheelFacts
 from provisioner.fit.judge import Verdict, judge, torch_specifier
 from provisioner.fit.target import Target, find_target
 from provisioner.report import Reporter
+from provisioner.running.variables import changed_to
 from provisioner.sources.catalog import Catalog
 from provisioner.sources.connect import connect
 from provisioner.sources.offers import Offer, wheel_offers
 from provisioner.store.cache import Cache
-from provisioner.system.variables import changed_to
 from provisioner.toolchain.architectures import devices
 from provisioner.urls import is_local, shown
 from provisioner.wheel.job import Built, Job

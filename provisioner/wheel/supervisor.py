@@ -18,9 +18,9 @@ from provisioner.extension.inside.backend import SITE
 from provisioner.extension.prepare import Preparation
 from provisioner.extension.spec import BuildReport, BuildSpec, Chosen, Need, Question
 from provisioner.report import EachOnce
+from provisioner.running.line import Listener
+from provisioner.running.output import Watch
 from provisioner.settings.model import OPTIONS
-from provisioner.system.line import Listener
-from provisioner.system.output import Watch
 from provisioner.toolchain.caching import for_caches
 from provisioner.toolchain.variables import cache_defaults
 from provisioner.wheel.failure import BuildFailed

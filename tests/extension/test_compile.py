@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from provisioner.system import output as progress
+from provisioner.running import output as progress
 from support.builds import have_gpus, script
 from support.commands import needs, provision, run
 from support.elves import compile_c, write

@@ -53,7 +53,6 @@ def test_we_define_what_upstream_defines():
     theirs, their_definitions = interface(
         "theirs",
         f"-DTorch_DIR={package}",
-        f"-DCaffe2_DIR={package.with_name('Caffe2')}",
         f"-DCMAKE_LIBRARY_PATH={prefix}/lib",
     )
     assert ("variable", "Caffe2_DIR") in theirs and "USE_DISTRIBUTED" in their_definitions

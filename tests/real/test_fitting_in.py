@@ -27,7 +27,11 @@ def configure(build, *options, package="Torch", linked="torch"):
         f"add_executable(main main.cpp)\ntarget_link_libraries(main {linked})"
     )
     prefix = f"-DCMAKE_PREFIX_PATH={prefix_of(*selecting(build))}"
-    return " ".join(run("cmake", "-B", "build", prefix, "-DCMAKE_CUDA_COMPILER=OFF", *options).stderr.split())
+    return " ".join(
+        run(
+            "cmake", "-B", "build", prefix, "-DCMAKE_CUDA_COMPILER=OFF", "--no-warn-unused-cli", *options
+        ).stderr.split()
+    )
 
 
 @needs("protoc", "pkg-config")

@@ -13,7 +13,7 @@ from pathlib import Path
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.extension.compile.freshness import Step, tracking
 from provisioner.extension.compile.recipe import Recipe
-from provisioner.system import output
+from provisioner.running import output
 from provisioner.toolchain.caching import for_caches
 
 _JOB_BYTES, _NVCC_JOB_BYTES = 2 << 30, 4 << 30
@@ -39,7 +39,7 @@ def run_steps(steps: list[Step], recipe: Recipe, *, parallel: int | None, verbos
     with tracking(steps, command[:3], folder / "inputs.json"):
         if spec.line:  # `provision wheel` follows all of the build's output.
             return "" if subprocess.run(command, env=_environment()).returncode else None
-        from provisioner.system.processes import contained
+        from provisioner.running.processes import contained
 
         with contained():
             status = watch.run(command, _environment())

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from provisioner import libraries
-from provisioner.emit.linkers import is_anchored
+from provisioner.emit.families import is_anchored
 from provisioner.extension.compile.aliases import Aliases, RealPaths, placeholder
 from provisioner.extension.compile.freshness import Step, link_inputs
 from provisioner.extension.spec import BuildSpec

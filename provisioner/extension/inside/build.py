@@ -16,7 +16,7 @@ from provisioner.about import SPEC_VARIABLE
 from provisioner.errors import ProvisionError
 from provisioner.extension.spec import BuildReport, BuildSpec, Chosen, Need, Question, Stage
 from provisioner.report import EachOnce, LineReporter
-from provisioner.system import line, variables
+from provisioner.running import line, variables
 
 if TYPE_CHECKING:
     from provisioner.extension.prepare import Preparation

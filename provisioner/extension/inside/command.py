@@ -28,7 +28,7 @@ from provisioner.extension.inside.classes import (
 )
 from provisioner.extension.wheels import refuse_libcxx
 from provisioner.model.versions import release_numbers
-from provisioner.system.output import memory_advice
+from provisioner.running.output import memory_advice
 from provisioner.toolchain.compilers import require_python_headers
 
 _LIBTORCH_PYTHON_SYMBOLS = re.compile(rb"\0_ZN8pybind116detail11type_casterIN2at6TensorEvE4|THPVariable_Wrap")

@@ -19,7 +19,7 @@ from provisioner.extension.inside.classes import CppExtension, stable_abi_of, wa
 from provisioner.extension.inside.command import BuildExtension
 from provisioner.extension.spec import BuildReport
 from provisioner.extension.wheels import Pin, pin_for, refuse_stubs, report_missing_cuda
-from provisioner.system.turns import turn_at
+from provisioner.running.turns import turn_at
 
 _MAKES_METADATA = {"dist_info", "bdist_wheel", "editable_wheel", "install", "develop"}
 

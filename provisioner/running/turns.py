@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from provisioner.report import Reporter
+from provisioner.running.variables import changed_to
 from provisioner.store import flock
-from provisioner.system.variables import changed_to
 
 _HELD = "_PROVISION_TURN"
 

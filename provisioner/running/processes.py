@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from provisioner.system.variables import changed_to
+from provisioner.running.variables import changed_to
 
 # Every process inherits it, also one that leaves its process group, as ninja's jobs do, or loses its parent.
 _MARK = "_PROVISION_STARTED_BY"

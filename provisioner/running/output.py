@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
-from provisioner.system.line import Listener
+from provisioner.running.line import Listener
 
 # ninja counts steps. CMake's Makefiles give only a percentage.
 _STEP = re.compile(r"(\[\d+/\d+\]|\[ *\d+%\]) (?!Built target)(.*)")

@@ -1,0 +1,179 @@
+"""Linux and macOS."""
+
+from __future__ import annotations
+
+import sys
+
+assert sys.platform != "win32"
+
+import errno
+import fcntl
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import unquote, urlsplit
+
+HAS_SYMLINKS = True
+SHELL = "sh"
+# Where an environment has its programs, and how their names end.
+SCRIPTS, PROGRAM_SUFFIX = "bin", ""
+PIP_FILE = "pip.conf"
+NOT_OURS_TO_REMOVE = "it is another user's"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+read_at, write_at, truncate = os.pread, os.pwrite, os.ftruncate
+
+
+def machine() -> str:
+    return os.uname().machine
+
+
+def glibc() -> str:
+    """Empty on musl, and on macOS."""
+    try:
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")
+    except (ValueError, OSError):
+        return ""
+
+
+def open_file(path: Path | str, flags: int, mode: int = 0o666) -> int:
+    return os.open(path, flags, mode)
+
+
+def allow_holes(descriptor: int) -> None:
+    pass  # Every file may have them.
+
+
+def try_lock(descriptor: int, *, shared: bool = False) -> bool | None:
+    """False if someone else holds it, and None on a file system without locks."""
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            return None
+        if error.errno != errno.EBADF:  # NFS has no exclusive lock for one who may only read.
+            raise
+    return True
+
+
+def close_and_tidy(descriptors: Sequence[int], tidy: Callable[[], object]) -> None:
+    """`tidy` deletes or renames their files. It runs only if nobody else has a lock on the first."""
+    try:
+        if try_lock(descriptors[0]) is not False:
+            tidy()
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+@contextmanager
+def while_removing(descriptor: int) -> Iterator[None]:
+    """Keep others from a locked file until the block has removed it, and close it."""
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_held_by_program(tree: Path) -> bool:
+    return False  # A running program keeps its libraries when they are deleted.
+
+
+def rename(source: Path, target: Path) -> None:
+    """Over a file, or over an empty folder."""
+    source.replace(target)
+
+
+def flush(path: Path | str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def start_flush(descriptor: int, offset: int) -> None:
+    """Have the disk start on what was written, so that the flush before publishing has little to wait for.
+
+    This also frees the pages from `offset` on that the disk has by now. Using them again is cheaper
+    than touching gigabytes of fresh memory, and leaves the rest of the page cache alone.
+    """
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, 0, os.POSIX_FADV_DONTNEED)
+
+
+def bytes_on_disk(path: Path | str, status: os.stat_result) -> int:
+    return status.st_blocks * 512
+
+
+def longest_path() -> int:
+    return 4095
+
+
+def give_to_owner_of(path: Path, model: os.stat_result) -> None:
+    for user in (model.st_uid, -1):
+        with suppress(OSError):
+            return os.chown(path, user, model.st_gid)
+    return None
+
+
+def user_name() -> str:
+    return str(os.getuid())
+
+
+def is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def path_of(url: str) -> Path:
+    return Path(unquote(urlsplit(url).path, errors="surrogateescape"))
+
+
+def cache_folder(name: str) -> Path:
+    # The XDG folder on macOS too, because that is where hasktorch keeps its own.
+    from platformdirs.unix import Unix
+
+    return Unix(name).user_cache_path.absolute()
+
+
+def uv_files() -> list[Path]:
+    """The user's, and then the system's."""
+    return [folder / "uv/uv.toml" for folder in (_user_settings(), *_system_settings(), Path("/etc"))]
+
+
+def pip_files() -> tuple[list[Path], list[Path]]:
+    """The system's and the user's, each from the weakest to the strongest."""
+    home = Path(os.path.expanduser("~"))
+    users = [home / ".pip/pip.conf", _user_settings() / "pip/pip.conf"]
+    users += [home / "Library/Application Support/pip/pip.conf"] if sys.platform == "darwin" else []
+    return [*(folder / "pip/pip.conf" for folder in _system_settings()), Path("/etc/pip.conf")], users
+
+
+def dll_folders() -> tuple[list[Path], list[Path]] | None:
+    return None  # They are those of the Windows that will run the program.
+
+
+def become(command: Sequence[str], environment: Mapping[str, str], kept: Sequence[int]) -> NoReturn:
+    """The command takes over this process and the `kept` locks, so signals and the exit status are its own."""
+    import signal
+
+    for descriptor in kept:
+        os.set_inheritable(descriptor, True)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), environment)
+
+
+def _user_settings() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+
+
+def _system_settings() -> list[Path]:
+    return [Path(folder) for folder in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]
