@@ -173,3 +173,14 @@ def test_the_default_source_is_this_copys_own_if_that_is_pinned(origin, expected
 def test_a_bare_name_and_a_login_are_refused(source):
     assert "secret" not in error_of("emit", "bootstrap", "--from", source, status=2)
     assert "provision.toml" in error_of("emit", "bootstrap", "2.9.1", "--from", PINNED, status=2)
+
+
+def test_a_subproject_leaves_the_top_projects_libtorch_alone(upstream):
+    for version in ("2.9.1", "2.10.0"):
+        upstream.publish_build(version)
+    make_project(start=f"{BOOTSTRAP}\nadd_subdirectory(inner)")
+    Path("provision.toml").write_text('torch = "2.9.1"')
+    write("inner/CMakeLists.txt", b"include(../provision.cmake)\nproject(inner CXX)")
+    write("inner/provision.toml", b'torch = "2.10.0"')
+    run("sh", "-c", "cmake -B build && cmake --build build")
+    assert "/2.9.1-cpu" in dynamic_section("build/main") and not upstream.requests_for("torch-2.10")

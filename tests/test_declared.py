@@ -13,7 +13,7 @@ from support.archives import torch_wheel
 from support.commands import REPOSITORY, cli, error_of, json_of, run
 from support.elves import write
 from support.extensions import CPP, MODULE, OURS, hook, make_project, setup_py
-from support.wheels import plain_project, pure_wheel
+from support.wheels import environment_with_torch, plain_project, pure_wheel
 
 LOADS_ITSELF = """import ctypes, types
 __version__, version = "{}", types.SimpleNamespace(cuda=None)
@@ -174,3 +174,39 @@ def test_a_project_under_uv_always_imports_the_module_for_its_sources_and_its_to
     assert imported() == ["2.10.0", "2.10.0", "second"]
     run(uv, "add", "torch>=2.9", "--upgrade-package", "torch")
     assert imported() == ["2.11.0", "2.11.0", "second"]
+
+    # Another project depends on it, and its lock has a torch for each system.
+    run(uv, "init", "--bare", "--no-workspace", tmp_path / "app")
+    os.chdir(tmp_path / "app")
+    run(
+        uv,
+        "add",
+        "torch==2.9.1; sys_platform == 'linux'",
+        "torch==2.10.0; sys_platform != 'linux'",
+        "--no-sync",
+    )
+    run(uv, "add", tmp_path / "project")
+    assert imported() == ["2.9.1", "2.9.1", "second"]
+
+
+def test_the_hook_passes_over_an_installed_torch_that_the_project_rules_out(builds):
+    make_project(
+        setup_py(OURS, CPP, named=False),
+        '[project]\nname = "p"\nversion = "1"\ndependencies = ["torch==2.9.1"]',
+    )
+    site = environment_with_torch("environment", "2.10.0", "cpu")
+    assert "building for torch 2.9.1" in hook(
+        "prepare_metadata_for_build_wheel", "dist", env={"PYTHONPATH": site}
+    )
+
+
+def test_markers_are_for_the_projects_python_and_an_override_keeps_the_lock_current(builds):
+    lines = (
+        """[project]\nrequires-python = ">=3.25"\ndependencies = ["torch==2.9.0; python_version >= '3.25'"]"""
+    )
+    Path("pyproject.toml").write_text(lines)
+    assert taken()[0] == "2.9.0+cpu"
+    locking("2.9.1")
+    with open("uv.lock", "a") as file:
+        file.write('[manifest]\noverrides = [{ name = "torch", specifier = "==2.9.1" }]\n')
+    assert taken()[0] == "2.9.1+cpu"

@@ -92,7 +92,7 @@ def shell(script):
 @pytest.mark.parametrize("way", ["flags", "cmake"])
 def test_the_systems_fmt_and_protobuf_come_before_torchs(way):
     source = (
-        "#include <torch/torch.h>\n#include <fmt/core.h>\n#include <spdlog/common.h>\n"
+        "#include <torch/torch.h>\n#include <fmt/base.h>\n#include <spdlog/common.h>\n"
         "#include <google/protobuf/stubs/common.h>\n"
         'int main() { fmt::print("{} {}", torch_answer(), FMT_VERSION > 1 && GOOGLE_PROTOBUF_VERSION > 1); }'
     )
@@ -102,7 +102,7 @@ def test_the_systems_fmt_and_protobuf_come_before_torchs(way):
         )
     else:
         write("build/main.cpp", source.encode())
-        shell("cd build; c++ -pedantic-errors main.cpp $(pkg-config --cflags --libs libtorch spdlog) -o main")
+        shell("cd build; c++ main.cpp $(pkg-config --cflags --libs libtorch spdlog) -o main")
     assert run_bare("build/main") == "42 true"
 
 
@@ -116,9 +116,15 @@ def test_with_neither_on_the_system_torchs_own_serve_and_the_cache_knows_the_vie
         "1",
     ]
     assert (prefix_of() / "include/fmt/base.h").read_text() == PRIVATE_HEADERS["include/fmt/base.h"]
+    write("own/fmt/format.h", b"")
+    assert (
+        "own/fmt/format.h"
+        in run("c++", "-MM", "-xc++", "-", *flags, "-Iown", input="#include <fmt/format.h>").stdout
+    )
     (prefix_of() / "share/provision/include/ATen").unlink()
     cli("cache", "verify", status=1)
     cli("cache", "verify", "--repair")
+    (prefix_of() / "share/provision/include/unlisted.h").touch()  # As after a run that was killed.
     assert json_of("cache", "remove", prefix_of())["spared"] == []
 
 
@@ -133,14 +139,15 @@ def test_with_neither_on_the_system_torchs_own_serve_and_the_cache_knows_the_vie
 )
 def test_every_cmake_package_of_a_prefix_works(flavour, cuda, package, body):
     os.environ["LIBTORCH_CUDA_VERSION"] = flavour
-    cmake_build(MAIN, "-DCMAKE_CUDA_COMPILER=OFF", package=package, body=body)
+    cmake_build(MAIN, "-DCMAKE_CUDA_COMPILER=OFF", package=f"{package} 2.9", body=body)
     assert run_bare("build/main") == f"42 cuda={cuda}\n"
 
 
 @needs("cmake", CLANG)
 def test_a_new_clang_links_torchs_templates_under_cmake_and_in_the_hook():
     source = "#include <ATen/pointer.h>\nint main() { return at::pointer<float>(); }"
-    assert cmake_build(source, f"-DCMAKE_CXX_COMPILER={CLANG}") == ""
+    by_path = "include_directories(${TORCH_INCLUDE_DIRS})\ntarget_link_libraries(main ${c10_LIBRARY})"
+    assert cmake_build(source, f"-DCMAKE_CXX_COMPILER={CLANG}", body=by_path) == ""
     run("env", "-i", "build/main", status=5)
     flags = [*cli("emit", "cflags").stdout.split(), *cli("emit", "ldflags").stdout.split()]
     assert "undefined reference" in run(CLANG, "main.cpp", *flags, status=1).stderr
@@ -186,9 +193,11 @@ def test_an_old_sysroot_is_named_as_the_cause():
 
 @needs("go", "pkg-config")
 def test_go_links_through_pkg_config_and_follows_a_change_of_prefix(tmp_path):
-    os.environ.update(GOCACHE=str(tmp_path / "go"), GOPROXY="off")
+    os.environ.update(GOCACHE=str(tmp_path / "go"), GOPROXY="off", GOENV=str(tmp_path / "saved"))
+    run("go", "env", "-w", "CGO_CPPFLAGS=-DSAVED=0")
     shutil.copytree(REPOSITORY / "hooks/go", "go")
-    shim = "float shim_sum(float*, long) { return torch_answer(); }\nint shim_has_cuda() { return c10_has_cuda; }"
+    shim = "float shim_sum(float*, long) { return torch_answer() + SAVED; }\n"
+    shim += "int shim_has_cuda() { return c10_has_cuda; }"
     Path("go/shim.cpp").write_text(f'#include <torch/torch.h>\n#include "shim.h"\n{shim}')
     for flavour, linked in (("cpu", "not linked"), ("cu128", "linked")):
         os.environ["LIBTORCH_CUDA_VERSION"] = flavour

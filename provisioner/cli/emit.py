@@ -99,7 +99,7 @@ def emit_command(
                 hook_tree(flags, Cache(settings.cache_dir), reporter),
                 _arch(settings, flags, reporter),
             )
-            output(preload_file(flags, hooks, arch, settings_files(settings)))
+            output(preload_file(flags, hooks, settings, arch))
         else:
             from provisioner.emit.environment import shell_script
 

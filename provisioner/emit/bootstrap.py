@@ -48,7 +48,7 @@ def _own_source() -> str:
 
 
 def _checked(text: str, reporter: Reporter) -> str:
-    """A URL, or a path as the file's own folder sees it."""
+    """A URL, or a path that the file looks for in its own folder and in the project's."""
     if named := re.fullmatch(r"([\w.-]+)\s*(?:\[.*?\])?\s*@\s*([a-z+]+:.*)", text):
         if values.project_name(named[1]) != DISTRIBUTION:
             raise UsageError(f"--from names {named[1]}, and we are {DISTRIBUTION}.", _WHAT_IT_TAKES)

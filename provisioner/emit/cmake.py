@@ -12,10 +12,11 @@ from provisioner.model.versions import dotted
 from provisioner.resolve import releases
 from provisioner.resolve.libc import glibc_needed_by
 from provisioner.settings.architectures import FAMILIES, listed
-from provisioner.toolchain.dialect import CLANG_COMPATIBLE, Dialect
+from provisioner.store.manifest import KEPT_AS
+from provisioner.toolchain.dialect import CLANG_COMPATIBLE, PRIVATE_LIBSTDCXX, Dialect
 
 CONFIG = "share/cmake/Torch/TorchConfig.cmake"
-VERSION = "share/cmake/Torch/TorchConfigVersion.cmake"
+VERSIONS = [path.replace("Config.", "ConfigVersion.") for path in KEPT_AS]
 _PARTS = (
     "package",
     "link_options",
@@ -38,7 +39,10 @@ def package_files(flags: BuildFlags) -> dict[str, str]:
         "_torch_cuda_home": [flags.cuda_home] if flags.cuda_home else [],
         "_torch_listed": _spelled(listed()) if flags.cuda_home else [],
     }
-    files = {CONFIG: _package(flags, of_this_run), VERSION: version_file(flags.plan.version)}
+    files = {
+        CONFIG: _package(flags, of_this_run),
+        **dict.fromkeys(VERSIONS, version_file(flags.plan.version)),
+    }
     for name in ("ATen", "Caffe2"):
         files[f"share/cmake/{name}/{name}Config.cmake"] = (
             'include("${CMAKE_CURRENT_LIST_DIR}/../Torch/TorchConfig.cmake")\n'
@@ -104,6 +108,7 @@ def _compiler_facts(flags: BuildFlags) -> Variables:
     glibc = glibc_needed_by(flags.plan)
     return {
         "_torch_glibc": [dotted(glibc)],
+        "_torch_private_libstdcxx": [PRIVATE_LIBSTDCXX],
         "_torch_clang_option": [CLANG_COMPATIBLE],
         "_torch_libcxx_advice": [Dialect(None, True, None).misfit(glibc)],
         # CMake puts the compiler's own version in place of this one.

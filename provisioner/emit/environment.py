@@ -12,7 +12,7 @@ from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags
 from provisioner.model.plan import short_hash
 from provisioner.settings.model import OPTIONS, Layer, Settings
-from provisioner.toolchain.variables import LISTS, compiler_variables, cuda_variables
+from provisioner.toolchain.variables import LISTS, compiler_variables, cuda_variables, with_saved_for_go
 
 # cgo takes only the link flags that it knows, and those that match this.
 _FOR_CGO = r"-Wl,--push-state,--no-as-needed(,-l[\w.+-]+)+,--pop-state|-Wl,--library-path,/[^,]+"
@@ -26,10 +26,11 @@ def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
         "LIBTORCH": str(flags.prefix),
         "LIBTORCH_CXX11_ABI": str(int(flags.cxx11_abi)),
         "LIBTORCH_SKIP_DOWNLOAD": "1",
-        "CGO_LDFLAGS_ALLOW": _FOR_CGO,
-        # Go's build cache knows this variable, and not what pkg-config answers.
-        "CGO_CPPFLAGS": f"-DPROVISION_{short_hash(str(hooks))}",
     }
+    if flags.plan.platform.system.is_gnu:
+        # Go's build cache knows the second of these, and not what pkg-config answers.
+        for_go = {"CGO_LDFLAGS_ALLOW": _FOR_CGO, "CGO_CPPFLAGS": f"-DPROVISION_{short_hash(str(hooks))}"}
+        variables |= with_saved_for_go(for_go)
     if flags.cuda_home:
         variables |= cuda_variables(flags.cuda_home)
     if flags.gcc_home:

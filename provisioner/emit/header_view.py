@@ -13,13 +13,17 @@ FOLDER = "share/provision/include"
 MARK = f"{FOLDER}/.ok"
 # By folder, a header that every version has. All of a library's headers must come from one place.
 _PRIVATE = {"fmt": "fmt/format.h", "google": "google/protobuf/message.h"}
-_FORWARDER = """#pragma GCC system_header
-#if __has_include_next(<{usual}>)
+# Not marked as a system header, or -MMD would leave the user's own copy out of a build's dependencies.
+_FORWARDER = """#if !__has_include_next(<{usual}>)
+#include "{private}"
+#elif __has_include_next(<{header}>)
 #include_next <{header}>
 #else
-#include "{private}"
+{otherwise}
 #endif
 """
+# Projects test for the newer name with __has_include, which the view cannot deny.
+_OLDER_NAMES = {"fmt/base.h": "#include_next <fmt/core.h>"}
 
 
 def view_of(paths: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -30,8 +34,11 @@ def view_of(paths: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
         top = header.partition("/")[0]
         if header != path and top in _PRIVATE:
             private = posixpath.relpath(f"/{path}", posixpath.dirname(f"/{FOLDER}/{header}"))
+            otherwise = _OLDER_NAMES.get(
+                header, f'#error "Your own copy of {top} has no {header}, and torch\'s cannot be mixed in."'
+            )
             files[f"{FOLDER}/{header}"] = _FORWARDER.format(
-                usual=_PRIVATE[top], header=header, private=private
+                otherwise=otherwise, usual=_PRIVATE[top], header=header, private=private
             )
         elif header != path:
             links[f"{FOLDER}/{top}"] = f"../../../include/{top}"

@@ -31,7 +31,8 @@ def ensure_package(flags: BuildFlags, cache: Cache, reporter: Reporter) -> None:
         reason = str(getattr(error, "cause", None) or error)
     reporter.warn(
         f"the CMake package in {flags.prefix} is out of date, and cannot be replaced: {reason}. "
-        "Run CMake under `provision exec`, or use this prefix once as its owner."
+        "Use this prefix once as its owner. Until then, run CMake under `provision exec`, and expect torch's own "
+        "fmt and protobuf to hide yours."
     )
 
 
@@ -74,8 +75,8 @@ def _install(flags: BuildFlags, scratch: Path) -> None:
         for path, text in files.items():
             tree.put(path, text.encode(), own)
     tree.put(_PACKAGE, os.fsencode(cmake.file_for_prefix(flags)), own)
-    if not tree.owner_of(cmake.VERSION):
-        tree.put(cmake.VERSION, cmake.version_file(flags.plan.version).encode(), own)
+    for path in (path for path in cmake.VERSIONS if not tree.owner_of(path)):
+        tree.put(path, cmake.version_file(flags.plan.version).encode(), own)
     for path, text in cmake.operator_files(flags).items():
         tree.put(path, text.encode(), own)
 

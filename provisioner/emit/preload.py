@@ -10,6 +10,7 @@ from pathlib import Path
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags
 from provisioner.errors import ProvisionError
+from provisioner.settings.model import Settings, settings_files
 from provisioner.store.manifest import CMAKE_PACKAGES
 
 _FORGET = """\
@@ -29,42 +30,67 @@ endforeach()
 set(_provision_trees "${_provision_now}" CACHE INTERNAL "")"""
 
 
-def preload_file(flags: BuildFlags, hooks: Path, arch: str | None, inputs: Iterable[Path]) -> str:
-    """`inputs` are the files whose change, or whose appearing, could give another answer."""
-    entries = {f"{name}_DIR": ("PATH", hooks / "share/cmake" / name) for name in CMAKE_PACKAGES}
+# CMake would notice a new compiler by deleting its cache, and the user's options with it.
+_DETECT_AGAIN = """\
+foreach(_provision_name IN ITEMS C CXX CUDA)
+  if(NOT CMAKE_${_provision_name}_COMPILER_LOADED
+      AND NOT "${CMAKE_${_provision_name}_COMPILER}" STREQUAL "${_provision_had_${_provision_name}}")
+    file(REMOVE "${CMAKE_BINARY_DIR}/CMakeFiles/${CMAKE_VERSION}/CMake${_provision_name}Compiler.cmake")
+  endif()
+endforeach()"""
+
+
+def preload_file(flags: BuildFlags, hooks: Path, settings: Settings, arch: str | None) -> str:
+    folders = {f"{name}_DIR": hooks / "share/cmake" / name for name in CMAKE_PACKAGES}
     if flags.plan.ops:  # The project may spell their names in any way, so no NAME_DIR can be set.
-        entries["CMAKE_SYSTEM_PREFIX_PATH"] = "PATH", hooks
-    if flags.cuda_home:
-        entries["CMAKE_CUDA_COMPILER"] = "FILEPATH", flags.cuda_home / "bin/nvcc"
-        entries["CUDAToolkit_ROOT"] = "PATH", flags.cuda_home
-    if flags.gcc_home:
-        entries["CMAKE_C_COMPILER"] = "FILEPATH", flags.gcc_home / "bin/gcc"
-        entries["CMAKE_CXX_COMPILER"] = "FILEPATH", flags.gcc_home / "bin/g++"
-        if flags.cuda_home:
-            entries["CMAKE_CUDA_HOST_COMPILER"] = entries["CMAKE_CXX_COMPILER"]
-    trees = list(filter(None, (hooks, flags.prefix, flags.cuda_home, flags.gcc_home)))
+        folders["CMAKE_SYSTEM_PREFIX_PATH"] = hooks
     lines = [
         f"# torch {flags.plan}, from `provision emit cmake`.",
-        *(
-            f'set({name} {quoting.cmake(path)} CACHE {kind} "" FORCE)'
-            for name, (kind, path) in entries.items()
-        ),
-        f"set(_provision_now {' '.join(map(quoting.cmake, trees))})",
-        _FORGET,
-        *([f"set(_torch_saw_PROVISION_ARCH {quoting.cmake(arch.replace(';', ' '))})"] if arch else []),
+        *(_entry(*each, "PATH") for each in folders.items()),
+    ]
+    lines += [f'set(_provision_had_{name} "${{CMAKE_{name}_COMPILER}}")' for name in ("C", "CXX", "CUDA")]
+    trees = list(filter(None, (hooks, flags.prefix, flags.cuda_home, flags.gcc_home)))
+    lines += [f"set(_provision_now {' '.join(map(quoting.cmake, trees))})", _FORGET]
+    if flags.cuda_home:
+        lines.append(_entry("CMAKE_CUDA_COMPILER", flags.cuda_home / "bin/nvcc"))
+        lines.append(_entry("CUDAToolkit_ROOT", flags.cuda_home, "PATH"))
+    if flags.gcc_home:
+        programs = {"C": "gcc", "CXX": "g++", **({"CUDA_HOST": "g++"} if flags.cuda_home else {})}
+        # Unasked, it is only for a build that has no compiler yet.
+        lines.append(
+            f"if(NOT CMAKE_CXX_COMPILER{'_LOADED' * bool(settings.gcc)} OR CMAKE_CXX_COMPILER MATCHES /provision-v1/)"
+        )
+        lines += [
+            f"  {_entry(f'CMAKE_{name}_COMPILER', flags.gcc_home / 'bin' / each)}"
+            for name, each in programs.items()
+        ]
+        lines.append("endif()")
+    lines.append(_DETECT_AGAIN)
+    if arch:  # Of a file that -C names, only the cache's entries last.
+        start = f"set(_torch_saw_PROVISION_ARCH {quoting.cmake(arch.replace(';', ' '))}"
+        lines += [
+            "if(CMAKE_PARENT_LIST_FILE AND CMAKE_GENERATOR)",
+            f"  {start})",
+            "else()",
+            f'  {start} CACHE INTERNAL "")',
+            "endif()",
+        ]
+    inputs = [*settings_files(settings), *(tree / "provision.json" for tree in trees[1:])]
+    lines += [
         # Only a file that was written while this build was configured is written again with it.
         "if(CMAKE_PARENT_LIST_FILE AND CMAKE_GENERATOR AND NOT CMAKE_CURRENT_LIST_FILE STREQUAL CMAKE_TOOLCHAIN_FILE)",
-        f"  message(STATUS {quoting.cmake(f'libtorch: {flags.plan}, in {flags.prefix}')})",
+        f"  message(STATUS {quoting.cmake(f'libtorch: {flags.plan}, in {flags.prefix.as_posix()}')})",
         "  file(GLOB _provision_inputs CONFIGURE_DEPENDS",
-        *(
-            f"    {pattern}"
-            for pattern in _patterns([*inputs, *(tree / "provision.json" for tree in trees[1:])])
-        ),
+        *(f"    {pattern}" for pattern in _patterns(inputs)),
         "  )",
         "  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${_provision_inputs})",
         "endif()",
     ]
     return "\n".join(lines)
+
+
+def _entry(name: str, path: Path, kind: str = "FILEPATH") -> str:
+    return f'set({name} {quoting.cmake(path)} CACHE {kind} "" FORCE)'
 
 
 def _patterns(files: Iterable[Path]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterable
+from pathlib import Path
 
 from provisioner.errors import ProvisionError
 
@@ -29,6 +30,7 @@ def fish(word: str) -> str:
 
 
 def cmake(text: object) -> str:
+    text = text.as_posix() if isinstance(text, Path) else text
     if found := re.search(r"[;\\\n]|\$<", str(text)):
         raise cannot_carry(
             "CMake", text, f"it reads {found[0]!r} as syntax in a path, even when that is escaped"

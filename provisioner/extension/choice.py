@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from provisioner.errors import Unavailable
+from provisioner.errors import ProvisionError, Unavailable
 from provisioner.extension import uv
 from provisioner.extension.project import cuda_sources
 from provisioner.extension.spec import BuildSpec, Chosen
+from provisioner.lock.file import Lock
 from provisioner.lock.lookup import project_lock
 from provisioner.model.versions import Identity, dotted, full_version, release_numbers
 from provisioner.report import Reporter
@@ -38,8 +39,8 @@ def choose(
     reporter: Reporter,
 ) -> Chosen:
     cuda_required = bool(cuda_sources(Path.cwd())) if compiles_cuda is None else compiles_cuda
-    is_synced = not spec.line and uv.syncs(Path.cwd())
-    site = uv.site_of_project(Path.cwd()) if is_synced else None
+    uvs_project = None if spec.line else uv.project_at_work()
+    site = uv.site_of(uvs_project) if uvs_project else None
     installed = torch_among([str(site)] if site else spec.sites or _visible_sites())
     document = read_toml(pyproject) if (pyproject := Path("pyproject.toml")).is_file() else {}
 
@@ -49,19 +50,23 @@ def choose(
     own = with_overrides({})
     beside_torch = own.runtime == "torch"
     is_open = own.comes_from("torch", Layer.DEFAULT) and not own.is_given
-    declared, file = _project_torch(spec, own, is_synced) if is_open else (Declared(), None)
+    declared, file = _project_torch(spec, own, uvs_project) if is_open else (Declared(), None)
     # By now uv.lock has the torch that uv is about to install, in place of the one that is there.
-    is_coming = is_synced and declared.is_from_lock and beside_torch
-    is_followed = installed and beside_torch and not own.is_given and not is_coming
+    coming = declared.locked if uvs_project and beside_torch else None
+    # So does pip replace one that the project's own requirement rules out.
+    is_going = installed and not spec.line and not values.allows(declared.to_run, installed.identity.version)
+    is_followed = installed and beside_torch and not own.is_given and not coming and not is_going
     followed = _following(installed.identity, own, reporter) if installed and is_followed else {}
-    is_declared = bool(declared.specifier and not followed and not own.lock_path.exists())
-    if is_declared and (declared.is_from_lock or declared.flavour):
-        followed = {"torch": declared.specifier}
-        flavour_name = declared.installs if beside_torch else declared.flavour
-        followed |= (
-            {"flavour": flavour_name} if flavour_name and own.comes_from("flavour", Layer.DEFAULT) else {}
-        )
-    for remark in () if followed else declared.remarks:
+    is_declared = bool((coming or declared.specifier) and not followed and not own.lock_path.exists())
+    if is_declared and (coming or declared.is_from_lock or declared.flavour):
+        followed = {"torch": f"=={coming}" if coming else declared.specifier}
+        is_from_uv = beside_torch and (coming or declared.is_from_lock)
+        flavour_name = declared.installs if is_from_uv else declared.flavour
+        if flavour_name and own.comes_from("flavour", Layer.DEFAULT):
+            followed["flavour"] = flavour_name
+    elif coming and (lock := project_lock(own)):
+        followed = _in_lock(coming, lock, own)
+    for remark in () if coming else declared.remarks:
         reporter.note(remark)
     # The build cannot see the environment that `installed` means, so that torch is named by its folder.
     its_files = {"torch": "latest", "archive": str(installed.path)} if installed else {}
@@ -83,13 +88,17 @@ def choose(
             settings = with_overrides(overrides)
             choice = resolve(settings, reporter)
         is_guess = beside_torch and not (settings.torch or settings.is_given or project_lock(settings))
-        if is_declared and not values.allows(declared.specifier, choice.plan.version):
+        if is_declared and not followed and not values.allows(declared.specifier, choice.plan.version):
             overrides["torch"] = declared.specifier
             settings = with_overrides(overrides)
             choice = replace(resolve(settings, reporter), source=f"the project's torch{declared.specifier}")
         plan, version, flavour = choice.plan.to_json(), choice.plan.version, choice.plan.flavour
-        why = f"the installed torch {installed.identity}" if installed and followed else choice.source
-        why = str(file) if is_declared and followed else why
+        why = (
+            f"the installed torch {installed.identity}"
+            if installed and followed and (is_followed or own.installed)
+            else choice.source
+        )
+        why = "uv.lock" if coming and is_declared else str(file) if is_declared and followed else why
         why = why if own.comes_from("torch", Layer.DEFAULT) else spec.origin or own.origin("torch").shown
         runtime = "pip's torch" if beside_torch else "the cache"
         reporter.note(f"building for torch {choice.plan} (from {why}), to run against {runtime}")
@@ -124,14 +133,32 @@ def choose(
     )
 
 
-def _project_torch(spec: BuildSpec, settings: Settings, is_synced: bool) -> tuple[Declared, Path | None]:
+def _project_torch(
+    spec: BuildSpec, settings: Settings, uvs_project: Path | None
+) -> tuple[Declared, Path | None]:
     """The uv.lock of a source that was fetched, or that uv builds for another's sake, is its authors' affair."""
     here = Path.cwd()
     is_fetched = (here / "PKG-INFO").exists() or bool(spec.workspace and here.is_relative_to(spec.workspace))
-    is_own = is_synced or not (is_fetched or (uv.is_building() and not spec.line))
+    if uvs_project and (uvs := project_torch(replace(settings, start=uvs_project)))[0].locked:
+        return uvs
     if not (here / "pyproject.toml").is_file():
         return Declared(), None
-    return project_torch(settings, with_uv_lock=is_own)
+    return project_torch(settings, with_uv_lock=not (is_fetched or (uv.is_building() and not spec.line)))
+
+
+def _in_lock(coming: str, lock: Lock, settings: Settings) -> dict[str, str]:
+    """Our lock decides, but a module for another minor version could not be imported."""
+    versions = [
+        plan.version
+        for plan in lock.plans
+        if release_numbers(plan.version)[:2] == release_numbers(coming)[:2]
+    ]
+    if not versions:
+        raise ProvisionError(
+            f"uv is about to install torch {coming}, and {settings.lock_path} has only other versions.",
+            "Run `provision lock --upgrade` once uv.lock has it: `uv add --no-sync` writes that.",
+        )
+    return {"torch": f"=={coming if coming in versions else versions[-1]}"}
 
 
 def _visible_sites() -> list[str]:

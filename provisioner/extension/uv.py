@@ -3,41 +3,50 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import sysconfig
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import psutil
 
 from provisioner.settings.uv import UvSettings
 
+_COMMANDS = ("add", "build", "export", "lock", "pip", "remove", "run", "sync", "tool", "tree")
+
 
 def is_building() -> bool:
     return "UV" in os.environ
 
 
-def syncs(folder: Path) -> bool:
-    """Whether uv is working on this project or its workspace, and so installs what its uv.lock has."""
+def project_at_work() -> Path | None:
+    """The project or workspace whose uv.lock uv is about to install. This build may be of one of its dependencies."""
     with suppress(psutil.Error, OSError):
         parent = psutil.Process(os.getppid())
         if not is_building() or not os.path.samefile(parent.exe(), os.environ["UV"]):
-            return False
+            return None
         words = [part for word in parent.cmdline()[1:] for part in word.split("=", 1)]
-        commands = [
-            word for word in words if word in ("add", "build", "lock", "pip", "remove", "run", "sync", "tool")
-        ]
-        named = dict(pairwise(words)).get("--project") or os.environ.get("UV_PROJECT", ".")
-        own, uvs = UvSettings(folder).workspace, UvSettings(Path(parent.cwd(), named).resolve()).workspace
-        is_elsewhere = commands[:1] in (["pip"], ["tool"]) or "--no-project" in words
-        return bool(own and uvs and own.samefile(uvs)) and not is_elsewhere
-    return False
+        # What follows a script is the script's own.
+        words = list(takewhile(lambda word: not re.fullmatch(r"--|-m|python[\d.]*|.*\.py", word), words))
+        command = next((word for word in words if word in _COMMANDS), None)
+        if command in (None, "pip", "tool") or "--no-project" in words:
+            return None
+        if (
+            command == "build" and not Path("PKG-INFO").exists()
+        ):  # It takes the project's folder as an argument.
+            return UvSettings(Path.cwd()).workspace
+        named = Path(
+            parent.cwd(), dict(pairwise(words)).get("--project") or os.environ.get("UV_PROJECT", ".")
+        )
+        return UvSettings(named.resolve() if named.is_dir() else Path(parent.cwd())).workspace
+    return None
 
 
-def site_of_project(folder: Path) -> Path:
+def site_of(project: Path) -> Path:
     """Where `uv sync` puts packages, whether or not they are there yet."""
-    root = (UvSettings(folder).workspace or folder) / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
+    root = project / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
     return Path(sysconfig.get_path("platlib", vars={"base": root, "platbase": root}))
 
 

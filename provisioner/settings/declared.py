@@ -27,6 +27,10 @@ class Declared(NamedTuple):
     # The flavour of the wheel that uv will install, which a version without a label does not show.
     installs: str | None = None
     is_from_lock: bool = False
+    # The version that uv will install here. A lock with several torches may still say that.
+    locked: str | None = None
+    # What `dependencies` alone allow.
+    to_run: str = ""
     remarks: tuple[str, ...] = ()
 
 
@@ -43,16 +47,16 @@ def declared_torch(
         *known, remarks = json.loads(memo.read_bytes())
         return Declared(*known)._replace(remarks=tuple(remarks))
 
-    markers = {"extra": "", **(platform.markers if platform else {})}
-    found = _in_pyproject(pyproject, markers)
+    try:
+        document = read_toml(pyproject)
+        markers = {"extra": "", **_python_of(document), **(platform.markers if platform else {})}
+        found = _in_pyproject(document, markers)
+    except (AttributeError, TypeError):
+        raise UsageError(
+            f"{pyproject} is not as the standard has it.", "Correct its [project] table."
+        ) from None
     if uv_lock and contents[1]:
-        locked = _in_uv_lock(uv_lock, markers)
-        version = values.exact_version(locked.specifier)
-        if version and not values.allows(found.specifier, version):
-            locked = Declared(
-                remarks=(f"uv.lock has torch {version}, which pyproject.toml no longer allows",)
-            )
-        found = locked if locked.specifier else found._replace(remarks=(*locked.remarks, *found.remarks))
+        found = _with_uv_lock(found, uv_lock, markers)
     # Not if a file was written meanwhile, or the answer for one text would be kept for another.
     if contents == [file.read_bytes() if file and file.is_file() else b"" for file in (pyproject, uv_lock)]:
         with suppress(OSError):
@@ -61,12 +65,25 @@ def declared_torch(
     return found
 
 
-def _in_pyproject(file: Path, markers: dict[str, str]) -> Declared:
+def _python_of(document: dict[str, Any]) -> dict[str, str]:
+    """For markers: ours if the project allows it, and else the oldest that it does."""
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    with suppress(InvalidSpecifier):
+        allowed = SpecifierSet(document.get("project", {}).get("requires-python", ""))
+        for minor in (sys.version_info.minor, *range(8, 30)):
+            for full in filter(allowed.contains, (f"3.{minor}.99", f"3.{minor}.0")):
+                return {"python_version": f"3.{minor}", "python_full_version": full}
+    return {}
+
+
+def _in_pyproject(document: dict[str, Any], markers: dict[str, str]) -> Declared:
     """What it allows both to build and to run."""
     from packaging.requirements import Requirement
 
-    document, limits, remarks = read_toml(file), [], []
-    for table, key in (("build-system", "requires"), ("project", "dependencies")):
+    limits: list[tuple[str, str | None]] = []
+    remarks, to_run = [], ""
+    for table, key in (("project", "dependencies"), ("build-system", "requires")):
         for text in document.get(table, {}).get(key, ()):
             if not re.match(r"(?i)\s*torch(?![\w.-])", str(text)):
                 continue
@@ -78,12 +95,19 @@ def _in_pyproject(file: Path, markers: dict[str, str]) -> Declared:
                     limits += [_limit("==", in_url[1])] if in_url else []
             except ValueError:
                 remarks.append(f"pyproject.toml requires {text!r}, which is no torch that we can provision")
+        to_run = ",".join(specifier for specifier, _ in limits) if table == "project" else to_run
     specifiers = list(dict.fromkeys(specifier for specifier, _ in limits))
     for exact in filter(None, map(values.exact_version, specifiers)):
         if values.allows(",".join(specifiers), exact):
             specifiers = [f"=={exact}"]
+    if len(exact_ones := list(filter(values.exact_version, specifiers))) > 1:
+        raise UsageError(
+            f"pyproject.toml requires both torch{' and torch'.join(exact_ones)}.", "Make them agree."
+        )
     flavour = next((flavour for _, flavour in limits if flavour), None)
-    return Declared(",".join(sorted(specifiers, reverse=True)), flavour, flavour, False, tuple(remarks))
+    return Declared(
+        ",".join(sorted(specifiers, reverse=True)), flavour, flavour, to_run=to_run, remarks=tuple(remarks)
+    )
 
 
 def _limit(operator: str, version: str) -> tuple[str, str | None]:
@@ -95,22 +119,49 @@ def _limit(operator: str, version: str) -> tuple[str, str | None]:
     return values.version(f"=={public}"), label if Flavour.named(label) else None
 
 
-def _in_uv_lock(file: Path, markers: dict[str, str]) -> Declared:
+def _with_uv_lock(found: Declared, file: Path, markers: dict[str, str]) -> Declared:
+    from packaging.markers import Marker
+
+    def saying(remark: str) -> Declared:
+        return found._replace(remarks=(f"uv.lock has {remark}", *found.remarks))
+
     try:
-        packages = read_toml(file).get("package", [])
+        document = read_toml(file)
+        packages = document.get("package", [])
         torches = [package for package in packages if package["name"] == "torch"]
         versions = list(dict.fromkeys(torch.get("version", "") for torch in torches))
-        if len(versions) != 1:
-            remark = f"uv.lock has several torches ({', '.join(versions)}), so it decides nothing"
-            return Declared(remarks=(remark,) if versions else ())
+        here = [
+            torch
+            for torch in torches
+            if any(
+                Marker(each).evaluate(markers) for each in torch.get("resolution-markers", ["os_name != ''"])
+            )
+        ]
         try:
-            specifier, flavour = _limit("==", versions[0])
+            limits = [_limit("==", torch.get("version", "")) for torch in here]
         except ValueError:
-            return Declared(remarks=(f"uv.lock has torch {versions[0]}, which we cannot provision",))
-        return Declared(specifier, flavour, flavour or _by_its_needs(torches[0], packages, markers), True)
+            return saying(f"torch {', '.join(versions)}, which we cannot provision")
+        if len({specifier for specifier, _ in limits}) == 1:
+            flavours = {
+                flavour or _by_its_needs(torch, packages, markers)
+                for torch, (_, flavour) in zip(here, limits, strict=True)
+            }
+            found = found._replace(
+                locked=limits[0][0][2:], installs=flavours.pop() if len(flavours) == 1 else None
+            )
+        is_overridden = any(
+            each["name"] == "torch" for each in document.get("manifest", {}).get("overrides", ())
+        )
     except (UsageError, KeyError, TypeError, AttributeError, ValueError) as error:
         problem = error.cause if isinstance(error, UsageError) else f"{file} is not as uv writes it."
         raise UsageError(problem, "Run `uv lock`, or name a version of torch.") from None
+    if len(versions) > 1:
+        return saying(f"several torches ({', '.join(versions)}), so it decides nothing")
+    if not found.locked:
+        return found
+    if not is_overridden and not values.allows(found.specifier, found.locked):
+        return saying(f"torch {found.locked}, which pyproject.toml no longer allows")
+    return found._replace(specifier=f"=={found.locked}", flavour=limits[0][1], is_from_lock=True, remarks=())
 
 
 def _by_its_needs(

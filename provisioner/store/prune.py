@@ -24,6 +24,10 @@ from provisioner.system import host
 RECENT_SECONDS = 3600
 _PART_NAME = re.compile(r".+-[0-9a-f]{12}\.part")
 _HOOK_NAME = re.compile(rf"{TREE_NAME.pattern}-[0-9a-f]{{12}}")
+# What we add to a finished prefix. A killed run, or an earlier release's repair, leaves it out of the manifest.
+_AMENDED = re.compile(
+    r"share/provision/.*|share/cmake/(Torch|ATen|Caffe2)/(provision|\1Config(\.upstream|Version)?)\.cmake"
+)
 _LOCK_NAME = re.compile(r".*[0-9a-f]{12}\.lock")
 
 
@@ -80,9 +84,7 @@ def prune(cache: Cache, policy: Policy, reporter: Reporter) -> Pruned:
         return now - moment < RECENT_SECONDS and not policy.force
 
     for tree in sorted(policy.named or ()):
-        # Without its manifest it is damaged, which is a reason to name it.
-        reason = _foreign_file_in(tree) if read_manifest(tree) else None
-        remove_unless(reason, tree, [tree / FACTS, cache.locks / f"{tree.name}.lock"])
+        remove_unless(_foreign_file_in(tree), tree, [tree / FACTS, cache.locks / f"{tree.name}.lock"])
     for path in unfinished if policy.named is None else ():
         with suppress(FileNotFoundError):
             if path.parent == cache.downloads:
@@ -123,7 +125,9 @@ def _foreign_file_in(tree: Path) -> str | None:
     ours = {MANIFEST, *(path for contents in manifest.values() for path in contents.paths)}
     for folder, subfolders, names in os.walk(tree):
         for name in (*names, *(name for name in subfolders if os.path.islink(f"{folder}/{name}"))):
-            if (path := Path(folder, name).relative_to(tree).as_posix()) not in ours:
+            if (
+                path := Path(folder, name).relative_to(tree).as_posix()
+            ) not in ours and not _AMENDED.fullmatch(path):
                 return f"it holds {path}, which we did not put there"
     return None
 

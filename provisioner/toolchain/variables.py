@@ -6,13 +6,14 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from provisioner.model.architecture import Architecture, spelled
 from provisioner.settings.architectures import VARIABLE
 from provisioner.toolchain import compilers
-from provisioner.toolchain.dialect import PRIVATE_LIBSTDCXX
+from provisioner.toolchain.dialect import PRIVATE_LIBSTDCXX, dialect_of
 from provisioner.toolchain.launcher import write_script
 
 if TYPE_CHECKING:
@@ -54,6 +55,21 @@ def compiler_variables(gcc_home: Path) -> dict[str, str]:
     return variables
 
 
+def with_saved_for_go(variables: Mapping[str, str]) -> dict[str, str]:
+    """A variable hides what `go env -w` has saved under its name."""
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    text = ""
+    with suppress(OSError):
+        text = Path(os.environ.get("GOENV") or f"{folder}/go/env").read_text(
+            encoding="utf-8", errors="replace"
+        )
+    saved = {name: value for name, value in re.findall(r"(?m)^(\w+)=(.+)", text) if not os.environ.get(name)}
+    return {
+        name: f"{value}{LISTS[name]}{saved[name]}" if name in saved else value
+        for name, value in variables.items()
+    }
+
+
 def cache_defaults(base: Path) -> dict[str, str]:
     """ccache, unless the user has named a launcher."""
     variables = {} if "$" in str(base) else {"CCACHE_BASEDIR": str(base)}  # ccache would expand it.
@@ -90,10 +106,11 @@ def for_torchs_helper(torch_site: Path, site_packages: str, flags: BuildFlags, w
     # Torch's headers include those of NVIDIA's libraries, which a user's own toolkit may lack.
     _put_behind("CPLUS_INCLUDE_PATH", str(flags.prefix / "include"))
     launcher, command = compilers.compiler("CXX")
-    if launcher:
+    extra = dialect_of(command).extra_args if flags.plan.platform.system.is_gnu else []
+    if launcher or extra:
         program = shutil.which(command[0]) or command[0]
         script = workspace / "launched" / os.path.basename(program)
-        write_script(script, [*launcher, program, *command[1:]])
+        write_script(script, [*launcher, program, *command[1:], *extra])
         os.environ.setdefault("CUDAHOSTCXX", program)
         os.environ.pop("CMAKE_CXX_COMPILER_LAUNCHER", None)
         # Or it would put a second cache in front.

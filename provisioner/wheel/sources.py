@@ -90,8 +90,10 @@ def pinned_torch(
                 return exact[0], "the requirements"
     declared, file = (Declared(), None) if installed else project_torch(settings)
     if version := values.exact_version(declared.specifier):
-        is_flavour_open = declared.installs and settings.comes_from("flavour", Layer.DEFAULT)
-        return f"{version}+{declared.installs}" if is_flavour_open else version, str(file)
+        flavour = declared.installs if declared.is_from_lock else declared.flavour
+        return f"{version}+{flavour}" if flavour and settings.comes_from(
+            "flavour", Layer.DEFAULT
+        ) else version, str(file)
     return None
 
 

@@ -18,6 +18,7 @@ from support.commands import (
     dynamic_section,
     error_of,
     json_of,
+    needs,
     provision,
     require_mount_namespaces,
     run,
@@ -279,3 +280,21 @@ def test_where_a_mirror_lacks_the_rest_of_cuda_home_nvcc_alone_is_made(upstream)
     upstream.fault = lambda exchange: "/files/nvidia_npp" in exchange.path and exchange.answer(404)
     result = cli("libtorch", "--nvcc")
     assert "/toolkits/nvcc-" in result.stderr and result.stderr.count("warning") == 1
+
+
+@needs("cmake")
+def test_cmake_takes_and_drops_our_gcc_without_losing_its_options_and_keeps_a_named_compiler(gcc):
+    def configure(*options, **variables):
+        Path("libtorch.cmake").write_text(cli("emit", "cmake", env=variables).stdout)
+        return run("cmake", "-B", "build", *options).stdout.partition("sees ")[2].split()[:2]
+
+    lists = (
+        'include(libtorch.cmake)\nproject(app CXX)\nmessage(STATUS "sees ${CMAKE_CXX_COMPILER} ${OPTION}")'
+    )
+    Path("CMakeLists.txt").write_text(f"cmake_minimum_required(VERSION 3.18)\n{lists}")
+    hosts, _ = configure("-DOPTION=kept")
+    ours, option = configure(PROVISION_GCC="1")
+    assert "/toolkits/gcc-" in ours and option == "kept"
+    assert configure() == [hosts, "kept"]
+    script("c++", "exit 1")
+    assert configure() == [hosts, "kept"] and "/toolkits/gcc-" in Path("libtorch.cmake").read_text()

@@ -5,18 +5,21 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from provisioner.extension.compile.recipe import Module, Recipe, is_cuda_source
 from provisioner.store.cache import replace_text
 
+_MARK = b'"-DTORCH_API_INCLUDE_EXTENSION_H"'
+
 
 def write_database(modules: Iterable[Module], recipe: Recipe, site: str | None) -> None:
     """`site` has the packages that stay when the build's own environment is gone."""
-    folder, recipe = Path("build"), replace(recipe, has_real_paths=True)
-    if (folder / "CMakeCache.txt").exists():  # The file there is CMake's.
-        return
+    file, recipe = Path("build/compile_commands.json"), replace(recipe, has_real_paths=True)
+    if file.with_name("CMakeCache.txt").exists() or (file.exists() and _MARK not in file.read_bytes()):
+        return  # It is another tool's.
     entries = [
         {
             "directory": os.getcwd(),
@@ -26,8 +29,9 @@ def write_database(modules: Iterable[Module], recipe: Recipe, site: str | None) 
         for module in modules
         for source in dict.fromkeys(module.sources)
     ]
-    folder.mkdir(exist_ok=True)
-    replace_text(folder / "compile_commands.json", json.dumps(entries, indent=1) + "\n")
+    with suppress(OSError):  # The build does not need it, and the project's folder may be read-only.
+        file.parent.mkdir(exist_ok=True)
+        replace_text(file, json.dumps(entries, indent=1) + "\n")
 
 
 def _command(recipe: Recipe, module: Module, source: str) -> list[str]:
