@@ -11,7 +11,7 @@ from provisioner.emit.in_prefix import ensure_package
 from provisioner.errors import NetworkError, ProvisionError, Unavailable
 from provisioner.lock.lookup import from_lock
 from provisioner.report import Reporter
-from provisioner.resolve import release_0_1, tools
+from provisioner.resolve import offered, release_0_1, tools
 from provisioner.resolve.host import host_name
 from provisioner.resolve.query import Choice, Query
 from provisioner.resolve.remembered import from_cache
@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
 def obtain(settings: Settings, reporter: Reporter, choice: Choice | None = None) -> Outcome:
     """The prefix that the settings ask for, or that of a `choice` already made."""
     query, cache = Query(settings), Cache(settings.cache_dir)
+    offered.require_settings(settings, query.platform)
     fixed = choice or from_lock(query, reporter)
     # A cache that cannot be written to may hold this build under another request's name.
     known = fixed or (from_cache(query, cache) if cache.is_writable else choose(settings, reporter))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from fnmatch import fnmatchcase
 
+from provisioner import dlls
+
 # In link order.
 TORCH = ("torch", "torch_cpu", "torch_cuda", "c10", "c10_cuda")
-DRIVER = frozenset({"cuda", "nvidia-ml"})
+DRIVER = frozenset({"cuda", "nvidia-ml", "nvcuda", "nvml"})
 GLIBC = frozenset({"c", "m", "mvec", "dl", "rt", "pthread", "util", "resolv", "anl", "nsl"})
 # GCC's runtime less libgomp, which torch brings; 2.16's unused libgfortran asks for libquadmath. cuDNN needs zlib.
 OTHER_SYSTEM = frozenset({"stdc++", "gcc_s", "atomic", "quadmath", "z"})
@@ -69,13 +71,18 @@ _SHARED = re.compile(r"(?:lib)?(?P<stem>[^/]+?)(?:-[0-9a-f]{8})*(?:\.so(?:\.\d+)
 
 
 def is_shared(filename: str) -> bool:
-    return _SHARED.fullmatch(filename) is not None
+    return _SHARED.fullmatch(filename) is not None or dlls.stem(filename) is not None
+
+
+def is_import_library(filename: str) -> bool:
+    """What Windows links against in place of one of torch's DLLs. Its other .lib files are large static ones."""
+    return filename.endswith(".lib") and filename[:-4] in (*TORCH, "caffe2_nvrtc")
 
 
 def stem(filename: str) -> str:
-    """ "cudart" for libcudart.so.12 and for libcudart-c3a75b33.so.12."""
+    """ "cudart" for libcudart.so.12, libcudart-c3a75b33.so.12 and cudart64_12.dll."""
     found = _SHARED.fullmatch(filename)
-    return found["stem"] if found else filename
+    return found["stem"] if found else dlls.stem(filename) or filename
 
 
 def unhashed(filename: str) -> str:
@@ -87,6 +94,8 @@ def is_glibc(filename: str) -> bool:
 
 
 def is_system(filename: str) -> bool:
+    if dlls.stem(filename) or dlls.is_windows_own(filename):
+        return dlls.is_windows_own(filename) or dlls.is_runtime(filename)
     return is_glibc(filename) or stem(filename) in OTHER_SYSTEM
 
 
@@ -103,11 +112,11 @@ def is_torch(filename: str) -> bool:
 
 
 def component_of_library(filename: str) -> str | None:
-    name = stem(filename)
+    name, is_dll = stem(filename), dlls.stem(filename) is not None
     for component, patterns in COMPONENTS.items():
-        if any(fnmatchcase(name, pattern) for pattern in patterns):
+        if any(fnmatchcase(name, pattern.lower() if is_dll else pattern) for pattern in patterns):
             return component
-    return None
+    return "mkl" if is_dll and name.startswith("mkl_") else None
 
 
 def component_of_project(project: str) -> str:
@@ -136,6 +145,12 @@ def wheel_for(filename: str, cuda_major: int) -> str | None:
         if component in NOT_TORCHS
         else None
     )
+
+
+def always_opened_by(opener: str) -> list[str]:
+    """The DLLs that it opens by name, and cannot work without."""
+    parts = {"mkl_intel_thread": ("mkl_core", "mkl_def")}.get(stem(opener), ())
+    return [opener.lower().replace(stem(opener), part) for part in parts if dlls.stem(opener)]
 
 
 def opened_by(opener: str, filenames: list[str]) -> dict[str, str]:

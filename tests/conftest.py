@@ -6,14 +6,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support.builds import script
-from support.commands import isolate
+from support.commands import IS_WINDOWS, isolate
 from support.extensions import cuda_13, requirements  # noqa: F401
 from support.server import Upstream
 from support.wheels import offline_pip  # noqa: F401
 
 # A background job or nohup ignores these, and so would the runs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
+if not IS_WINDOWS:
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -61,7 +62,7 @@ def environment(tmp_path, cache, upstream, monkeypatch):
     with mock.patch.dict(os.environ):
         isolate(os.environ, tmp_path)
         os.environ.update(
-            PATH=f"{tmp_path}/bin:{os.environ['PATH']}",
+            PATH=f"{tmp_path}/bin{os.pathsep}{os.environ['PATH']}",
             LIBTORCH_HOME=str(cache),
             PROVISION_INDEX_URL=upstream.index,
             PROVISION_PYTORCH_URL=upstream.site,

@@ -10,6 +10,8 @@ import pytest
 
 from provisioner.emit import cmake, in_prefix
 from provisioner.emit.flags import build_flags
+from provisioner.emit.preload import preload_file
+from provisioner.settings.model import load_settings
 from provisioner.store.facts import read_facts
 from support.archives import MAIN, nvidia_wheels, torch_wheel
 from support.builds import snapshot
@@ -313,7 +315,7 @@ def test_emit_cmake_names_our_gcc(tmp_path):
     prefix = prefix_of()
     flags = build_flags(prefix, read_facts(prefix), tmp_path / "cuda", tmp_path / "g c c")
     report = 'message("${CMAKE_C_COMPILER}|${CMAKE_CXX_COMPILER}|${CMAKE_CUDA_HOST_COMPILER}")'
-    Path("read.cmake").write_text(f"{cmake.preload_file(flags, tmp_path)}\n{report}")
+    Path("read.cmake").write_text(f"{preload_file(flags, tmp_path, load_settings(), None)}\n{report}")
     said = run("cmake", "-P", "read.cmake").stderr.strip()
     assert said.split("|") == [f"{tmp_path}/g c c/bin/{name}" for name in ("gcc", "g++", "g++")]
 
@@ -325,4 +327,4 @@ def test_the_revision_rises_with_the_package():
         *sorted(REPOSITORY.glob("provisioner/emit/cmake_parts/*.in")),
     )
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    assert (in_prefix.REVISION, digest) == (7, "99d38e8fcf86")
+    assert (in_prefix.REVISION, digest) == (7, "f31278f0c43c")

@@ -104,4 +104,6 @@ def test_links_lead_somewhere():
             assert target.exists(), (path, file)
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+                ], (path, anchor)

@@ -64,7 +64,7 @@ def test_cmake_under_exec_and_after_install(any_path):
 def test_cmake_without_exec(way, tmp_path):
     os.environ["LIBTORCH_HOME"] = str(tmp_path / AWKWARD)
     docs = (Path(__file__).parents[1] / "docs/hooks.md").read_text()
-    snippet = docs.split("```cmake\n")[1].split("find_package")[0]
+    snippet = docs[docs.index("execute_process(") :].split("find_package")[0]
     Path("CMakeLists.txt").write_text(CMAKE.format(before=snippet if way == "configure-time" else ""))
     Path("torch.cmake").write_text(cli("emit", "cmake").stdout)
     run("cmake", "-B", "build", *(() if way == "configure-time" else (way, "torch.cmake")))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from provisioner.elf.closure import Closure
+from provisioner.assemble.closure import Closure
 from provisioner.elf.loader import Process
 from provisioner.elf.reader import read_elf
 from provisioner.elf.writer import stub_library

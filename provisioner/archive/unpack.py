@@ -28,6 +28,8 @@ def unpack(
     """Members of a file whose own digest has not been checked are checked against its RECORD."""
     contents = Contents(record_sha256=archive.record_sha256)
     files = {path: member for path, member in places.items() if wanted(path) and not member.is_link}
+    if unfit := next((path for path in files if not host.can_name(path)), None):
+        raise archive.damaged(f"{unfit!r} cannot be the name of a file on this system")
     digests = None if archive.file.sha256 else archive.recorded_digests()
     require_space(
         folder, sum(member.info.file_size for member in files.values()), f"Unpacking {archive.file.name}"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from provisioner import libraries
+from provisioner import dlls, libraries
 from provisioner.sources.builds import is_torch_wheel, zip_top
 
 _LICENCE = re.compile(r"(?i)(licen[cs]e|notice|copying|eula)[^/]*")
@@ -16,6 +16,8 @@ _NOT_FOR_COMPILING = re.compile(
     r"(etc|man|include|share/(info|man)|lib/(cmake|pkgconfig))/|bin/\w*zstd|lib/gcc/[^/]+/[^/]+/plugin/"
     r"|[^/]+/sysroot/(etc|sbin|usr/(s?bin|libexec|share|lib64/(locale|gconv)))/"
 )
+# For clusters, and for other ways of threading than torch's.
+_OTHER_MKL = re.compile(r"mkl_(blacs|scalapack|cdft|pgi|tbb|sequential|rt)")
 _CONDA_LICENCES = "info/licenses/"
 
 
@@ -55,6 +57,8 @@ def _in_libtorch(member: str, project: str, top: str) -> str | None:
 
 
 def _in_nvidia_wheel(member: str, project: str, top: str) -> str | None:
+    if dlls.stem(filename := member.rpartition("/")[2]):  # Each wheel keeps them in another folder.
+        return None if _OTHER_MKL.match(filename) else _library(filename)
     found = re.fullmatch(r"(?:nvidia/)?[^/]+/(lib|include)/(.+)", member)
     if not found or member.endswith((".py", ".pyc")):
         return None
@@ -75,7 +79,9 @@ def _in_gcc(member: str, project: str, top: str) -> str | None:
 
 
 def _library(filename: str) -> str | None:
-    return f"lib/{filename}" if libraries.is_shared(filename) else None
+    return (
+        f"lib/{filename}" if libraries.is_shared(filename) or libraries.is_import_library(filename) else None
+    )
 
 
 LIBTORCH, NVIDIA = Layout(_in_libtorch, True), Layout(_in_nvidia_wheel, True)

@@ -13,10 +13,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from provisioner import libraries
+from provisioner.assemble.closure import Closure
 from provisioner.assemble.fetcher import Unpacked
 from provisioner.assemble.stand_ins import imports_from, is_variable, versions_asked_of
 from provisioner.assemble.tree import StagedTree
-from provisioner.elf.closure import Closure
 from provisioner.elf.reader import is_elf
 from provisioner.elf.stub import STAND_IN_MARK
 from provisioner.elf.symbols import Symbol, Symbols

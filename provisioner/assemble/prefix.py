@@ -13,6 +13,7 @@ from provisioner.assemble.lean import Lean
 from provisioner.assemble.operators import Operators
 from provisioner.assemble.tree import StagedTree
 from provisioner.assemble.walk import Walk, not_self_contained, unavailable_pins
+from provisioner.binaries import FORMATS
 from provisioner.errors import IntegrityError
 from provisioner.model.plan import Artifact, Plan, Profile
 from provisioner.model.versions import Identity, dotted, full_version, release_numbers
@@ -55,7 +56,7 @@ class _PrefixMaker:
 
     def make(self, profile: str) -> None:
         plan, tree = self._plan, self._tree
-        if not plan.platform.system.is_gnu:
+        if plan.platform.system.binary_format not in FORMATS:
             self._gather_macos()
         elif profile == "build":
             self._gather_headers()
@@ -84,6 +85,7 @@ class _PrefixMaker:
                 self._replaced,
                 operators,
                 self._operators.stand_ins,
+                traits.cuda_anchor(tree.root),
             )
         )
 
@@ -96,7 +98,7 @@ class _PrefixMaker:
         for wheel in sorted(plan.wheels if likely else (), key=lambda wheel: -sizes.get(wheel, 0)):
             self._fetch(wheel, self._whole if wheel in likely else _HEADERS)
         self._walk.add(torch.result())
-        self._require("lib/libtorch_cpu.so")
+        self._require_torch()
         self._walk.run()
         for unpacked in collect(self._fetcher.start(each.wheel, OPERATORS, EVERYTHING) for each in plan.ops):
             self._operators.add(unpacked, self._walk.closure)
@@ -155,7 +157,7 @@ class _PrefixMaker:
     def _gather_macos(self) -> None:
         """No walk and no stubs: a macOS build is small and needs only what it brings."""
         self._tree.add(self._fetch(self._plan.torch, EVERYTHING).result())
-        self._require("lib/libtorch_cpu.dylib")
+        self._require_torch()
         is_affected = (2, 2) <= release_numbers(self._plan.version) < (2, 6) and not self._plan.torch.is_wheel
         if is_affected and "lib/libomp.dylib" not in self._tree:
             self._warn("this zip may need libomp.dylib, which it lacks. The wheel (--source index) has it.")
@@ -173,7 +175,8 @@ class _PrefixMaker:
             artifact, Selection(lambda path: path in paths or path.startswith("share/licenses/"), True)
         )
 
-    def _require(self, path: str) -> None:
+    def _require_torch(self) -> None:
+        path = f"lib/{self._plan.platform.system.library_file.format('torch_cpu')}"
         if path not in self._tree and self._plan.torch.is_folder:
             raise not_self_contained(f"It has no {path}")
         if path not in self._tree:

@@ -30,6 +30,20 @@ def cxx_standard(tree: Path, plan: Plan) -> int:
     return max(map(int, stated), default=17 if release < (2, 13) else 20)
 
 
+def cuda_anchor(tree: Path) -> str | None:
+    """Upstream's choice, as long as the DLL has it. Any other export serves by the name of its import."""
+    if not (library := tree / "lib/torch_cuda.dll").exists():
+        return None
+    from provisioner.pe.reader import exports_of
+
+    names, usual = (
+        [each for each in exports_of(library) if isinstance(each, str)],
+        "?warp_size@cuda@at@@YAHXZ",
+    )
+    plain = (name for name in names if re.fullmatch(r"[\w?@]+", name))
+    return usual if usual in names else next((f"__imp_{name}" for name in sorted(plain)), None)
+
+
 def _config(tree: Path) -> str:
     return _text(tree / _CONFIGS[0]) or _text(tree / _CONFIGS[1])
 

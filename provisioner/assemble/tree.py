@@ -56,7 +56,7 @@ class StagedTree:
         described = {"name": artifact.name, "version": artifact.version, "filename": artifact.filename}
         digests = {"sha256": new.sha256, "record_sha256": new.record_sha256}
         self.artifacts.setdefault(artifact.filename, described | digests)
-        return [path[4:] for path in new.files if path.startswith("lib/")]
+        return [path[4:] for path in new.files if path.startswith("lib/") and not path.endswith(".lib")]
 
     def remove(self, path: str) -> None:
         (self.root / path).unlink()

@@ -1,4 +1,4 @@
-"""Fetch the NVIDIA wheels that the libraries ask for, in passes, until nothing is missing."""
+"""Fetch the wheels that the libraries ask for, in passes, until nothing is missing."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from provisioner import libraries, limits
+from provisioner.assemble.closure import Closure
 from provisioner.assemble.fetcher import Unpacked, collect
 from provisioner.assemble.lean import Lean
 from provisioner.assemble.tree import StagedTree
-from provisioner.elf.closure import Closure
 from provisioner.errors import ProvisionError, Unavailable
 from provisioner.model.plan import Artifact, Plan
 
@@ -69,7 +69,9 @@ class Walk:
         return {"libnvJitLink.so": openers} if openers else {}
 
     def _drop_python_libraries(self) -> None:
-        for name in self.closure.missing().get("libtorch_python.so", ()):
+        for name in self.closure.missing().get(
+            self._plan.platform.system.library_file.format("torch_python"), ()
+        ):
             self._tree.remove(f"lib/{name}")
             del self.closure.libraries[name]
 

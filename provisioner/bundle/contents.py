@@ -30,25 +30,33 @@ _RUNTIME = ("stdc++", "gcc_s")
 
 @dataclass
 class BundleContents:
-    prefix: Path
-    # By their paths in the bundle. The user's own files get a new rpath; vendors' and models stay as they are.
+    prefix: Path | None  # None for DLLs that are from no prefix of ours.
+    # By their paths in the bundle. The user's own files get a new rpath; the others stay as they are.
     own: dict[str, Path] = field(default_factory=dict)
     vendor: dict[str, Path] = field(default_factory=dict)
-    models: dict[str, Path] = field(default_factory=dict)
+    verbatim: dict[str, Path] = field(default_factory=dict)
     # What the target machine must have.
     system: set[str] = field(default_factory=set)
     driver: set[str] = field(default_factory=set)
-    glibc: tuple[int, ...] = ()
+    glibc: tuple[int, ...] | None = ()
     excluded: dict[str, str] = field(default_factory=dict)  # and what may stop working
     included: set[str] = field(default_factory=set)  # the system's libraries that are among `own`
     replaced: dict[str, str] = field(default_factory=dict)  # a lean prefix's, and their groups
     warnings: list[str] = field(default_factory=list)
 
     def home_of(self, source: Path) -> str:
-        """A vendor's file keeps its path in the prefix, and its other names are links."""
-        return str(source.relative_to(self.prefix))
+        """A vendor's file keeps its path in the prefix, and its other names are links.
+
+        A DLL lies beside the program.
+        """
+        return f"bin/{source.name}" if f"bin/{source.name}" in self.vendor else self.path_in_prefix(source)
+
+    def path_in_prefix(self, source: Path) -> str:
+        assert self.prefix
+        return source.relative_to(self.prefix).as_posix()
 
     def is_vendors(self, path: Path) -> bool:
+        assert self.prefix
         return path.resolve().parent == self.prefix / "lib" or path.resolve().is_relative_to(
             self.prefix / "lib/ops"
         )
@@ -68,7 +76,7 @@ def gather(files: list[Path], exclude: Sequence[str], include: Sequence[str] = (
         for script in named.scripts:
             _check_script(script, hosts, contents)
         for path in (*(script.path for script in named.scripts), *named.data):
-            _add(contents.models, f"models/{path.name}", path)
+            add_file(contents.verbatim, f"models/{path.name}", path)
         models = [node.path for host in hosts for node in host.models if node.path]
         binaries = {*contents.own.values(), *contents.vendor.values(), *models}
         contents.glibc = max(glibc_needed(dynamic_strings(path)) for path in binaries)
@@ -133,7 +141,7 @@ def _add_host(host: Host, exclude: Sequence[str], include: Sequence[str], conten
     kept = _reachable(process, [*host.named, *(node for node in carried if node.opened)], dropped)
     for node in process.nodes:
         if node in host.models:
-            _add(contents.models, f"models/{node.name}", host.models[node])
+            add_file(contents.verbatim, f"models/{node.name}", host.models[node])
         elif node in kept and node in carried:
             _add_own(node, host, contents)
             contents.included.add(node.name)
@@ -255,10 +263,10 @@ def _add_own(node: Node, host: Host, contents: BundleContents) -> None:
         )
     is_named = node not in host.plugins.values() and (node.parent is None or node.route.rule is Rule.PATH)
     is_program = is_named and (node.elf.interpreter or not libraries.is_shared(node.name))
-    _add(contents.own, f"{'bin' if is_program else 'lib'}/{node.name}", node.path)
+    add_file(contents.own, f"{'bin' if is_program else 'lib'}/{node.name}", node.path)
 
 
-def _add(files: dict[str, Path], place: str, source: Path) -> None:
+def add_file(files: dict[str, Path], place: str, source: Path) -> None:
     if not files.setdefault(place, source).samefile(source):
         raise UsageError(f"{files[place]} and {source} would both be {place}.", "Rename one of them.")
 

@@ -13,32 +13,35 @@ from provisioner.elf.reader import read_elf
 from provisioner.errors import ProvisionError
 from provisioner.model.versions import dotted
 from provisioner.store.cache import in_use
-from provisioner.store.manifest import problem_with, read_manifest
+from provisioner.store.manifest import measure, read_manifest
 from provisioner.store.writer import require_space
+from provisioner.system import host
 
 RECEIPT = "provision-bundle.json"
 
 
 def write_bundle(contents: BundleContents, folder: Path) -> None:
-    find_patchelf("A bundle")
+    if contents.own:
+        find_patchelf("A bundle")
     _require_ours(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    sources = {*contents.own.values(), *contents.vendor.values(), *contents.models.values()}
+    sources = {*contents.own.values(), *contents.vendor.values(), *contents.verbatim.values()}
     require_space(folder.parent, sum(path.stat().st_size for path in sources), "The bundle")
     scratch = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.tmp")
     try:
-        for part in ("bin", "lib"):
+        for part in ("bin", "lib") if contents.own else ("bin",):
             (scratch / "new" / part).mkdir(parents=True)
-        with in_use(contents.prefix):
-            _copy_vendors(contents, contents.prefix, scratch / "new")
+        if contents.prefix:
+            with in_use(contents.prefix):
+                _copy_vendors(contents, contents.prefix, scratch / "new")
         _copy_all_own(contents.own, scratch / "new")
-        for place, source in contents.models.items():
+        for place, source in contents.verbatim.items():
             (scratch / "new" / place).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, scratch / "new" / place)
+            (shutil.copy if place.startswith("bin/") else shutil.copyfile)(source, scratch / "new" / place)
         _write_receipt(contents, scratch / "new")
         if folder.exists():
             folder.rename(scratch / "old")
-        (scratch / "new").rename(folder)
+        host.rename(scratch / "new", folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -70,10 +73,11 @@ def _copy_vendors(contents: BundleContents, prefix: Path, root: Path) -> None:
         if place != paths[source]:
             (root / place).parent.mkdir(exist_ok=True)
             (root / place).symlink_to(os.path.relpath(paths[source], os.path.dirname(place)))
-    unchecked = set(paths.values())
+    copies = {contents.path_in_prefix(source): root / path for source, path in paths.items()}
+    unchecked = set(copies)
     for archive in (read_manifest(prefix) or {}).values():
         taken = unchecked & archive.files.keys()
-        unchecked -= {path for path in taken if not problem_with(root, archive, path)}
+        unchecked -= {path for path in taken if measure(copies[path]) == archive.files[path]}
         for path in archive.files if taken else ():
             if path.startswith("share/licenses/"):
                 copy = root / path.removeprefix("share/")
@@ -106,7 +110,7 @@ def _copy_own(source: Path, copy: Path) -> None:
 def _write_receipt(contents: BundleContents, root: Path) -> None:
     receipt = {
         "format": 1,
-        "glibc": dotted(contents.glibc),
+        "glibc": None if contents.glibc is None else dotted(contents.glibc),
         "system_libraries": sorted(contents.system),
         "driver_libraries": sorted(contents.driver),
         "excluded": contents.excluded,
@@ -118,4 +122,8 @@ def _write_receipt(contents: BundleContents, root: Path) -> None:
 
 
 def _files_in(root: Path) -> list[str]:
-    return [str(path.relative_to(root)) for path in root.rglob("*") if path.is_symlink() or not path.is_dir()]
+    return [
+        path.relative_to(root).as_posix()
+        for path in root.rglob("*")
+        if path.is_symlink() or not path.is_dir()
+    ]

@@ -12,7 +12,7 @@ from provisioner.lock.lookup import project_lock
 from provisioner.model.flavour import CPU
 from provisioner.model.plan import Plan, short_hash
 from provisioner.report import Reporter
-from provisioner.resolve import tools
+from provisioner.resolve import offered, tools
 from provisioner.resolve.query import Choice, Query
 from provisioner.resolve.resolver import Resolver
 from provisioner.settings.matrix import BUILD_AXES, combinations
@@ -34,6 +34,18 @@ class Entry:
 
 
 def entries(given: Mapping[str, Any]) -> Iterator[Entry]:
+    every = list(_entries(given))
+    platforms = [Query(entry.settings).platform for entry in every]
+    if len(set(platforms)) == 1:
+        yield from every
+        return
+    # Of several platforms, each gets what is offered for it, if this host can make that at all.
+    for entry, platform in zip(every, platforms, strict=True):
+        if offered.can_unpack(platform):
+            yield replace(entry, settings=offered.within_offer(entry.settings, platform))
+
+
+def _entries(given: Mapping[str, Any]) -> Iterator[Entry]:
     for settings in combinations(given):
         lock = None if settings.unpacked else project_lock(settings)
         plans = _locked_plans(settings, lock) if lock else []

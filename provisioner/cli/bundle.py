@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from provisioner.cli.options import json_option, named_file, settings_options
+from provisioner.cli.options import SOURCES, json_option, named_file, settings_options
 from provisioner.cli.terminal import output_json, show, table, terminal
 from provisioner.report import human_size
 from provisioner.settings import values
+from provisioner.settings.model import load_settings
 
 
 @click.command("bundle")
@@ -21,7 +23,7 @@ from provisioner.settings import values
 @click.option("--include", metavar="LIBRARY", multiple=True,
               help="Carry one of the system's libraries too; a name or a pattern. May repeat.")  # fmt: skip
 @click.option("--dry-run", is_flag=True, help="List the bundle, and do not write it.")
-@settings_options(())
+@settings_options(("torch", "flavour", "archive", *SOURCES, "locked"))
 @json_option
 def bundle_command(
     binaries: tuple[str, ...],
@@ -30,10 +32,12 @@ def bundle_command(
     include: tuple[str, ...],
     dry_run: bool,
     as_json: bool,
+    **given: Any,
 ) -> None:
     """Write a folder that runs anywhere: programs and what they load.
 
-    BINARY is a program, or a plugin, a model or a data file that one of the programs opens.
+    BINARY is a program, or a plugin, a model or a data file that one of the programs opens. The settings
+    choose the DLLs for a Windows program that has none beside it.
 
     \b
     Examples:
@@ -42,24 +46,30 @@ def bundle_command(
       provision bundle build/serve build/ops.so model.pt2 -o dist/serve --include openblas
     """
     from provisioner.bundle.contents import gather
+    from provisioner.bundle.windows import gather_dlls
     from provisioner.bundle.writer import write_bundle
     from provisioner.model.versions import dotted
+    from provisioner.pe.reader import is_pe
+    from provisioner.resolve.offered import require_elf_host
 
     destination = values.path(folder, Path.cwd()).resolve()
-    contents = gather(
-        [named_file(binary) for binary in binaries],
-        [pattern.strip() for pattern in exclude],
-        [pattern.strip() for pattern in include],
-    )
+    named = [named_file(binary) for binary in binaries]
+    patterns = [pattern.strip() for pattern in exclude], [pattern.strip() for pattern in include]
+    if any(map(is_pe, named)):
+        with terminal() as reporter:
+            contents = gather_dlls(named, *patterns, load_settings(given), reporter)
+    else:
+        require_elf_host(named[0])
+        contents = gather(named, *patterns)
     files = (
         {contents.home_of(source): source for source in contents.vendor.values()}
         | contents.own
-        | contents.models
+        | contents.verbatim
     )
     sizes = dict(
         sorted(((place, source.stat().st_size) for place, source in files.items()), key=lambda row: -row[1])
     )
-    glibc = dotted(contents.glibc)
+    glibc = None if contents.glibc is None else dotted(contents.glibc)
     if not dry_run:
         write_bundle(contents, destination)
     with terminal() as reporter:
@@ -85,10 +95,11 @@ def bundle_command(
             }
         )
         return
+    first = "" if glibc is None else f" glibc {glibc} or newer, and"
     show(
         *table([(place, human_size(size)) for place, size in sizes.items()]),
         f"{'Would write' if dry_run else 'Wrote'} {human_size(sum(sizes.values()))} to {destination}",
-        f"The target needs glibc {glibc} or newer, and: {', '.join(sorted(contents.system))}",
+        f"The target needs{first}: {', '.join(sorted(contents.system))}",
         *(
             [f"For a GPU it needs NVIDIA's driver: {', '.join(sorted(contents.driver))}"]
             if contents.driver

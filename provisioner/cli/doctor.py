@@ -13,7 +13,8 @@ from provisioner.cli.terminal import output_json, show, table
 from provisioner.settings.model import load_settings
 
 if TYPE_CHECKING:
-    from provisioner.elf.loader import Node
+    from provisioner.elf import loader as elf
+    from provisioner.pe import loader as pe
 
 
 @click.command("doctor")
@@ -36,7 +37,8 @@ def doctor_command(binaries: tuple[str, ...], as_json: bool, **given: Any) -> No
     """
     from provisioner.doctor import machine, wheels
     from provisioner.doctor.files import examine
-    from provisioner.resolve.host import host_graphics
+    from provisioner.resolve import offered
+    from provisioner.resolve.host import host_graphics, host_platform
 
     settings, graphics = load_settings(given), host_graphics()
     auto = machine.describe_auto(settings)
@@ -44,11 +46,12 @@ def doctor_command(binaries: tuple[str, ...], as_json: bool, **given: Any) -> No
     root = wheel = None
     files = [named_file(binary) for binary in binaries]
     if any(file.suffix == ".whl" for file in files):
+        offered.require("Building extensions", host_platform())
         wheel, found = wheels.examine_wheel(files, settings)
     elif files:
         root, found = examine(files, settings, graphics)
     else:
-        found = list(wheels.misfits(settings))
+        found = list(wheels.misfits(settings)) if host_platform().system.binary_format == "elf" else []
     # A file's own build is what counts, not the one that the settings would choose.
     findings = [*(each for each in findings if not (files and each.is_fault)), *found]
     report: dict[str, Any] = {
@@ -91,7 +94,7 @@ def _host_lines(report: dict[str, Any]) -> Iterator[str]:
     yield from (f"  {reason}" for reason in auto["reasons"])
 
 
-def _tree_lines(node: Node, indent: str = "") -> Iterator[str]:
+def _tree_lines(node: elf.Node | pe.Node, indent: str = "") -> Iterator[str]:
     for child in node.children:
         is_last = child is node.children[-1]
         rule = f"dlopen, {child.route}" if child.opened else child.route
@@ -100,7 +103,7 @@ def _tree_lines(node: Node, indent: str = "") -> Iterator[str]:
         yield from _tree_lines(child, indent + ("    " if is_last else "|   "))
 
 
-def _tree_json(node: Node) -> dict[str, Any]:
+def _tree_json(node: elf.Node | pe.Node) -> dict[str, Any]:
     children = [_tree_json(child) for child in node.children]
     return {
         "name": node.name,

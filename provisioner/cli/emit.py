@@ -11,10 +11,12 @@ import click
 from provisioner import flow
 from provisioner.cli.options import SELECTION, settings_options, upgrade_option, with_version
 from provisioner.cli.terminal import output, output_json, terminal
-from provisioner.emit import formats, pkgconfig
+from provisioner.emit import formats, pkgconfig, quoting
 from provisioner.emit.flags import BuildFlags, refuse_to_link_stubs
 from provisioner.errors import ProvisionError, Unavailable, UsageError
 from provisioner.report import Reporter
+from provisioner.resolve import offered
+from provisioner.resolve.query import Query
 from provisioner.settings.installers import VARIABLES
 from provisioner.settings.model import OPTIONS, Layer, Settings, load_settings, settings_files
 from provisioner.settings.unpacked import UnpackedTorch, installed_torch
@@ -23,8 +25,6 @@ from provisioner.system import host
 from provisioner.urls import shown
 
 _TEXT_FORMATS = {
-    "cflags": formats.cflags,
-    "ldflags": formats.ldflags,
     "pkg-config": pkgconfig.pc_file,
     "cabal": formats.cabal,
     "auditwheel": formats.auditwheel,
@@ -47,7 +47,10 @@ _FORMATS = (
 @click.argument("format_name", metavar="FORMAT", type=click.Choice(_FORMATS, case_sensitive=False))
 @click.argument("version", required=False)
 @click.option(
-    "--shell", type=click.Choice(("sh", "fish")), default="sh", help="The syntax for env. Default: sh."
+    "--shell",
+    type=click.Choice(("sh", "fish", "powershell", "cmd")),
+    default=host.SHELL,
+    help="The syntax for env, cflags and ldflags. Default: sh, and powershell on Windows.",
 )
 @click.option("--from", "our_source", metavar="REQUIREMENT",
               help="Where the bootstrap file installs us from. Default: where this copy came from.")  # fmt: skip
@@ -73,6 +76,17 @@ def emit_command(
     if our_source is not None:
         raise UsageError("--from is for the format bootstrap.", "Leave it out.")
     settings = load_settings(with_version(given, version))
+    if (
+        format_name == "cargo"
+        and not settings.platform
+        and os.environ.get("TARGET", "").startswith("x86_64-pc-windows")
+    ):
+        settings = load_settings({**with_version(given, version), "platform": "windows-x86_64"})
+    platform = Query(settings).platform
+    if format_name in _TEXT_FORMATS:
+        offered.require("This format", platform)
+    elif format_name != "json":
+        offered.require_compiler(platform)
     if format_name in ("ldflags", "cargo", "cabal"):
         refuse_to_link_stubs(settings.profile)
     if format_name == "auditwheel" and settings.comes_from("profile", Layer.DEFAULT):
@@ -84,7 +98,13 @@ def emit_command(
         flags = outcome.flags
         if format_name in ("env", "cargo"):
             _warn_of_compiler(flags, reporter)
-        if format_name in _TEXT_FORMATS:
+        if format_name in ("cflags", "ldflags"):
+            output(
+                quoting.words_for(
+                    shell, flags.compile_args() if format_name == "cflags" else flags.link_args()
+                )
+            )
+        elif format_name in _TEXT_FORMATS:
             output(_TEXT_FORMATS[format_name](flags))
         elif format_name == "cargo":
             variables = (*(option.variable for option in OPTIONS.values()), *VARIABLES)
@@ -237,7 +257,7 @@ def _as_json(outcome: flow.Outcome, flags: BuildFlags) -> dict[str, Any]:
         "defines": flags.defines,
         "library_dirs": [flags.library_dir],
         "libraries": [*flags.torch_libraries, *flags.cuda_libraries, *flags.operator_libraries],
-        "rpaths": [flags.library_dir] if flags.can_run else [],
+        "rpaths": [flags.library_dir] if flags.can_run and flags.family.has_rpath else [],
         "cflags": flags.compile_args(),
         "ldflags": flags.link_args() if flags.can_run else None,
     }

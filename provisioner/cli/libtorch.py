@@ -11,6 +11,7 @@ from provisioner import flow
 from provisioner.cli import summary
 from provisioner.cli.options import SELECTION, json_option, settings_options, upgrade_option, with_version
 from provisioner.cli.terminal import output, output_json, show, terminal
+from provisioner.resolve import offered
 from provisioner.resolve.query import Query
 from provisioner.settings.model import load_settings
 
@@ -35,6 +36,7 @@ def libtorch_command(version: str | None, dry_run: bool, as_json: bool, **given:
         if settings.ops and settings.profile == "build":
             reporter.warn("the build profile has nothing that runs, so it takes no operator package.")
         if dry_run:
+            offered.require_settings(settings, Query(settings).platform)
             choice = flow.choose(settings, reporter, dry_run=True)
             choice = replace(choice, reasons=(*settings.remarks, *choice.reasons))
             Query(settings).warn_if_unusable(choice.plan, reporter)

@@ -155,7 +155,7 @@ def _planned(plan: Plan, settings: Settings) -> dict[Artifact, _Use]:
                 _Use.HEADERS if in_part or is_left_out or wheel.name in plan.unpinned else _Use.IF_NEEDED
             )
         elif settings.profile != "build":
-            planned[wheel] = _Use.PART_IF_NEEDED
+            planned[wheel] = _Use.PART_IF_NEEDED if plan.cut_from else _Use.IF_NEEDED
     planned |= dict.fromkeys(plan.operator_files, _Use.WHOLE)
     planned |= dict.fromkeys(plan.compiler if settings.nvcc else (), _Use.FOR_NVCC)
     planned |= dict.fromkeys(tools.with_gcc(plan).gcc if settings.gcc else (), _Use.FOR_GCC)

@@ -75,6 +75,11 @@ def wheel_command(
       provision wheel . --python ~/venvs/train --arch native
       provision wheel -r requirements.txt --python .venv
     """
+    from provisioner.resolve import host, offered
+
+    offered.require(
+        "Building extensions", host.host_platform()
+    )  # What follows cannot even be imported there.
     from provisioner.toolchain.architectures import require_gpu_for
     from provisioner.toolchain.interpreter import Interpreter
     from provisioner.wheel import sources
@@ -86,6 +91,7 @@ def wheel_command(
     if not projects and not files:
         raise UsageError("There is nothing to build.", sources.WHAT_IT_TAKES)
     settings, options = load_settings(given, follow=False), _config_settings(config)
+    offered.require("Building extensions", settings.platform or host.host_platform())
     _check_requirements(requirements)
     require_gpu_for(settings.arch)
     interpreter = Interpreter.named(python)

@@ -9,21 +9,31 @@ from pathlib import Path
 from provisioner.doctor.binary import Examination
 from provisioner.doctor.findings import Finding
 from provisioner.doctor.machine import cached_libtorch
+from provisioner.doctor.windows import examine_program
 from provisioner.elf.loader import Node
 from provisioner.elf.plugins import is_plugin
 from provisioner.errors import ProvisionError, UsageError
 from provisioner.operators.files import sort_files
+from provisioner.pe import loader as pe
+from provisioner.pe.reader import is_pe
 from provisioner.resolve.host import Graphics
+from provisioner.resolve.offered import require_elf_host
 from provisioner.settings.model import Settings
+from provisioner.store.cache import Cache
 
 
-def examine(files: list[Path], settings: Settings, graphics: Graphics) -> tuple[Node, list[Finding]]:
+def examine(
+    files: list[Path], settings: Settings, graphics: Graphics
+) -> tuple[Node | pe.Node, list[Finding]]:
+    if is_pe(files[0]):
+        return examine_program(files, Cache(settings.cache_dir))
+    require_elf_host(files[0])
     with tempfile.TemporaryDirectory(prefix="provision-") as scratch:
         named = sort_files(files, Path(scratch))
         if named.data:
             raise UsageError(
                 f"{named.data[0]} is not an ELF file, and holds no compiled model and no TorchScript code.",
-                "Name a Linux program, a shared library or a model, not a script or weights alone.",
+                "Name a program, a shared library or a model, not a script or weights alone.",
             )
         first = (
             named.binaries.pop(0) if files[0] in named.binaries else _stand_in_for_program(files[0], settings)

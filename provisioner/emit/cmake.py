@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from provisioner.emit import quoting
+from provisioner.emit.families import Msvc
 from provisioner.emit.flags import BuildFlags
 from provisioner.model.architecture import Architecture
 from provisioner.model.versions import dotted
@@ -17,16 +18,6 @@ from provisioner.toolchain.dialect import CLANG_COMPATIBLE, PRIVATE_LIBSTDCXX, D
 
 CONFIG = "share/cmake/Torch/TorchConfig.cmake"
 VERSIONS = [path.replace("Config.", "ConfigVersion.") for path in KEPT_AS]
-_PARTS = (
-    "package",
-    "link_options",
-    "architectures",
-    "nvcc",
-    "cuda_libraries",
-    "targets",
-    "compiler",
-    "linking",
-)
 
 Variables = Mapping[str, Iterable[object]]
 
@@ -82,7 +73,7 @@ def template(name: str) -> str:
 
 
 def _package(flags: BuildFlags, more: Variables) -> str:
-    linker, can_run = flags.linker, flags.can_run
+    family, can_run = flags.family, flags.can_run
     facts: Variables = {
         "TORCH_CXX_FLAGS": [f"-D{define}" for define in flags.defines],
         "_torch_includes": [folder.relative_to(flags.prefix) for folder in flags.search_dirs],
@@ -91,14 +82,23 @@ def _package(flags: BuildFlags, more: Variables) -> str:
         "_torch_libraries": flags.torch_libraries,
         "_torch_operators": [package.wheel.name for package in flags.plan.ops],
         "_torch_cuda_libraries": flags.cuda_libraries,
-        "_torch_keep": linker.keep_args(flags.kept_libraries if can_run else flags.torch_libraries),
+        "_torch_keep": family.keep_args(flags.kept_libraries if can_run else flags.torch_libraries),
         # CMake puts the library folder in place of these marks.
-        "_torch_rpath": linker.rpath_args(["<>"]) if can_run else [],
-        "_torch_rpath_with_comma": linker.rpath_args(["<,>"]) if can_run else [],
+        "_torch_rpath": family.rpath_args(["<>"]) if can_run else [],
+        "_torch_rpath_with_comma": family.rpath_args(["<,>"]) if can_run else [],
         "_torch_suffix": [flags.plan.platform.system.library_suffix],
+        "_torch_link_files": [flags.plan.platform.system.link_file.format(name) for name in ("torch", "c10")],
     }
+    if isinstance(family, Msvc):
+        facts = {
+            **facts,
+            "_torch_options": family.options,
+            "_torch_anchor": filter(None, [flags.cuda_anchor]),
+        }
+        copier = f"set(_torch_copier [==[{template('beside')}]==])\n"
+        return _settings({**more, **facts}) + copier + "".join(map(template, family.cmake_parts))
     return _settings({**more, **facts, **_compiler_facts(flags), **_cuda_facts(flags)}) + "".join(
-        map(template, _PARTS)
+        map(template, family.cmake_parts)
     )
 
 

@@ -22,7 +22,7 @@ def build_variables(flags: BuildFlags, hooks: Path) -> dict[str, str]:
     """For a search path, the value is the folder that goes in front."""
     variables = {
         "CMAKE_PREFIX_PATH": str(hooks),
-        "PKG_CONFIG_PATH": str(hooks / "lib/pkgconfig"),
+        **({"PKG_CONFIG_PATH": str(hooks / "lib/pkgconfig")} if flags.family.has_pkg_config else {}),
         "LIBTORCH": str(flags.prefix),
         "LIBTORCH_CXX11_ABI": str(int(flags.cxx11_abi)),
         "LIBTORCH_SKIP_DOWNLOAD": "1",
@@ -85,6 +85,13 @@ def shell_script(variables: Mapping[str, str], shell: str) -> str:
             # fish joins a list with colons if its name ends in PATH, and else with spaces.
             rest = f"'{LISTS[name]}'\"${name}\"" if LISTS.get(name) == "|" else f" ${name}" * (name in LISTS)
             lines.append(f"set -gx {name} {quoting.fish(value)}{rest};")
+        elif shell == "powershell":
+            rest = f" + $(if ($env:{name}) {{ '{LISTS[name]}' + $env:{name} }})" if name in LISTS else ""
+            lines.append(f"$env:{name} = {quoting.powershell(value)}{rest}")
+        elif shell == "cmd":
+            assignment = f'set "{name}={quoting.batch(value)}'
+            lines += [f'@if defined {name} {assignment}{LISTS[name]}%{name}%"'] if name in LISTS else []
+            lines.append(f'@{f"if not defined {name} " * (name in LISTS)}{assignment}"')
         else:
             rest = f'"${{{name}:+{LISTS[name]}${name}}}"' if name in LISTS else ""
             lines.append(f"export {name}={quoting.sh(value)}{rest};")

@@ -1,17 +1,52 @@
-"""What each system's linker and loader want to be told."""
+"""How each family of compilers and linkers spells BuildFlags."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from provisioner.emit.quoting import cannot_carry
-from provisioner.model.platform import LINUX, MACOS
+
+if TYPE_CHECKING:
+    from provisioner.emit.flags import BuildFlags
 
 
-class GnuLinker:
+class Family:
+    # The parts of our CMake package, in order.
+    cmake_parts: tuple[str, ...] = (
+        *("package", "graph", "link_options", "architectures", "nvcc"),
+        *("cuda_libraries", "targets", "compiler", "linking"),
+    )
+    has_pkg_config, has_rpath = True, True
+    origin = ""
+    module_args: tuple[str, ...] = ()
+
+    def compile_args(self, flags: BuildFlags) -> list[str]:
+        includes = (f"-I{folder}" for folder in flags.search_dirs)
+        return [f"-std=c++{flags.cxx_standard}", *(f"-D{define}" for define in flags.defines), *includes]
+
+    def link_args(self, flags: BuildFlags) -> list[str]:
+        names = (*flags.torch_libraries, *flags.cuda_libraries)
+        return [f"-L{flags.library_dir}", *self.loading_args(flags), *(f"-l{name}" for name in names)]
+
+    def loading_args(self, flags: BuildFlags) -> list[str]:
+        """What makes a program load all that it should, and from the prefix."""
+        return [*self.rpath_args([str(flags.library_dir)]), *self.keep_args(flags.kept_libraries)]
+
+    def keep_args(self, names: Iterable[str]) -> list[str]:
+        return []
+
+    def rpath_args(self, folders: Iterable[str]) -> list[str]:
+        return []
+
+    def with_path(self, option: str, path: str) -> list[str]:
+        return []
+
+
+class Gnu(Family):
     origin = "$ORIGIN"
-    module_args: tuple[str, ...] = ("-shared",)
+    module_args = ("-shared",)
 
     def keep_args(self, names: Iterable[str]) -> list[str]:
         """One word, so that no build system can reorder it or drop a part as a duplicate."""
@@ -35,12 +70,11 @@ class GnuLinker:
         return [f"--for-linker={option}={path}" if "," in path else f"-Wl,{option},{path}"]
 
 
-class AppleLinker:
+class Apple(Family):
+    """Its linker drops no library."""
+
     origin = "@loader_path"
     module_args = ("-bundle", "-undefined", "dynamic_lookup")
-
-    def keep_args(self, names: Iterable[str]) -> list[str]:
-        return []  # It drops no library.
 
     def rpath_args(self, folders: Iterable[str]) -> list[str]:
         return [arg for folder in dict.fromkeys(folders) for arg in self.with_path("-rpath", folder)]
@@ -49,8 +83,30 @@ class AppleLinker:
         return [f"--for-linker={option}", f"--for-linker={path}"] if "," in path else [f"-Wl,{option},{path}"]
 
 
-Linker = GnuLinker | AppleLinker
-LINKERS: dict[object, Linker] = {LINUX: GnuLinker(), MACOS: AppleLinker()}
+class Msvc(Family):
+    """cl and clang-cl. The link arguments are the linker's own, which follow /link."""
+
+    cmake_parts = ("package", "graph", "msvc")
+    has_pkg_config, has_rpath = False, False
+    options = ("/EHsc", "/bigobj", "/permissive-")
+
+    def compile_args(self, flags: BuildFlags) -> list[str]:
+        return [
+            f"/std:c++{flags.cxx_standard}",
+            "/MD",
+            *self.options,
+            *(f"/I{each}" for each in flags.search_dirs),
+        ]
+
+    def link_args(self, flags: BuildFlags) -> list[str]:
+        names = (f"{name}.lib" for name in flags.torch_libraries)
+        return [f"/LIBPATH:{flags.library_dir}", *names, *self.loading_args(flags)]
+
+    def loading_args(self, flags: BuildFlags) -> list[str]:
+        return [f"/INCLUDE:{flags.cuda_anchor}"] if flags.cuda_anchor else []
+
+
+FAMILIES = {"gnu": Gnu(), "apple": Apple(), "msvc": Msvc()}
 
 
 def is_anchored(entry: str) -> bool:

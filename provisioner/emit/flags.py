@@ -8,7 +8,7 @@ from pathlib import Path
 
 from provisioner import libraries
 from provisioner.emit import header_view
-from provisioner.emit.families import LINKERS, Linker
+from provisioner.emit.families import FAMILIES, Family
 from provisioner.errors import ProvisionError
 from provisioner.model.plan import Plan
 from provisioner.store.facts import Facts
@@ -33,6 +33,7 @@ class BuildFlags:
     cuda_libraries: tuple[str, ...]
     # The folder under site-packages in which pip puts each NVIDIA library, by its -l name.
     site_folders: dict[str, str]
+    cuda_anchor: str | None
 
     @property
     def library_dir(self) -> Path:
@@ -43,8 +44,8 @@ class BuildFlags:
         return self.prefix / "lib/stubs"
 
     @property
-    def linker(self) -> Linker:
-        return LINKERS[self.plan.platform.system]
+    def family(self) -> Family:
+        return FAMILIES[self.plan.platform.system.family]
 
     @property
     def can_run(self) -> bool:
@@ -61,13 +62,11 @@ class BuildFlags:
         return (self.prefix / header_view.FOLDER, *self.include_dirs[1:]) if has_view else self.include_dirs
 
     def compile_args(self) -> list[str]:
-        includes = (f"-I{folder}" for folder in self.search_dirs)
-        return [f"-std=c++{self.cxx_standard}", *(f"-D{define}" for define in self.defines), *includes]
+        return self.family.compile_args(self)
 
     def link_args(self) -> list[str]:
         refuse_to_link_stubs(self.profile)
-        names = (*self.torch_libraries, *self.cuda_libraries)
-        return [f"-L{self.library_dir}", *self.loading_args(), *(f"-l{name}" for name in names)]
+        return self.family.link_args(self)
 
     def rpaths_into_site(self, site: str, names: Iterable[str]) -> list[str]:
         """Where pip puts the libraries with these -l names, below the site-packages `site`."""
@@ -81,8 +80,7 @@ class BuildFlags:
         return list(dict.fromkeys(f"{site}/{folders[name]}" for name in names if name in folders))
 
     def loading_args(self) -> list[str]:
-        """What makes a program load all that it should, and from the prefix."""
-        return [*self.linker.rpath_args([str(self.library_dir)]), *self.linker.keep_args(self.kept_libraries)]
+        return self.family.loading_args(self)
 
 
 def refuse_to_link_stubs(profile: str) -> None:
@@ -109,7 +107,7 @@ def build_flags(
         for need in library["needed"]
         if libraries.component_of_library(need)
     }
-    offered = sorted((called | {"cudart"}) & stems) if plan.is_cuda else []
+    offered = sorted((called | {"cudart"}) & stems) if plan.is_cuda and plan.platform.system.is_gnu else []
     return BuildFlags(
         plan,
         prefix,
@@ -124,6 +122,7 @@ def build_flags(
         (*torch, *_shadowable(facts, torch), *_operator_libraries(plan)),
         tuple(offered),
         {libraries.stem(name): folder for name, folder in facts.site_folders.items()},
+        facts.cuda_anchor,
     )
 
 

@@ -10,14 +10,7 @@ from pathlib import Path
 from provisioner import libraries
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags, refuse_to_link_stubs
-
-
-def cflags(flags: BuildFlags) -> str:
-    return quoting.sh_words(flags.compile_args())
-
-
-def ldflags(flags: BuildFlags) -> str:
-    return quoting.sh_words(flags.link_args())
+from provisioner.system import host
 
 
 def cargo(flags: BuildFlags, variables: Iterable[str], files: list[Path]) -> str:
@@ -27,9 +20,26 @@ def cargo(flags: BuildFlags, variables: Iterable[str], files: list[Path]) -> str
     directives += [f"rustc-link-lib=dylib={name}" for name in (*flags.torch_libraries, *flags.cuda_libraries)]
     directives += [f"rustc-link-arg={argument}" for argument in flags.loading_args()]
     directives += [f"rerun-if-env-changed={name}" for name in ("LIBTORCH", *variables)]
-    watched = [flags.prefix / ".ok", *filter(os.path.exists, files), *_links_to(files)]
+    # Without links, Cargo has to run the hook each time to notice a new file.
+    watched = [
+        flags.prefix / ".ok",
+        *([*filter(os.path.exists, files), *_links_to(files)] if host.HAS_SYMLINKS else files),
+    ]
+    watched += [] if flags.family.has_rpath else _dlls_for_cargo(flags)
     directives += [f"rerun-if-changed={path}" for path in watched]
     return "\n".join(f"cargo:{quoting.one_line('Cargo', directive)}" for directive in directives)
+
+
+def _dlls_for_cargo(flags: BuildFlags) -> list[Path]:
+    """OUT_DIR is PROFILE/build/PACKAGE/out. Programs lie in PROFILE, and tests and examples in folders of their own."""
+    from provisioner.emit.beside import copy_dlls
+
+    build = next(
+        (folder for folder in Path(os.environ.get("OUT_DIR", "")).parents if folder.name == "build"), None
+    )
+    if build is None:
+        return []
+    return copy_dlls(flags.prefix, build.parent, [build.parent / "deps", build.parent / "examples"])
 
 
 def _links_to(files: list[Path]) -> list[Path]:

@@ -75,7 +75,7 @@ def _install(flags: BuildFlags, scratch: Path) -> None:
         for path, text in files.items():
             tree.put(path, text.encode(), own)
     tree.put(_PACKAGE, os.fsencode(cmake.file_for_prefix(flags)), own)
-    for path in (path for path in cmake.VERSIONS if not tree.owner_of(path)):
+    for path in (path for path in cmake.VERSIONS if (tree.owner_of(path) or own) is own):
         tree.put(path, cmake.version_file(flags.plan.version).encode(), own)
     for path, text in cmake.operator_files(flags).items():
         tree.put(path, text.encode(), own)

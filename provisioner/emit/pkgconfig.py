@@ -14,7 +14,7 @@ _UNESCAPED = re.compile(r"[$()]")
 
 
 def package_files(flags: BuildFlags) -> dict[str, str]:
-    return {"lib/pkgconfig/libtorch.pc": pc_file(flags) + "\n"}
+    return {"lib/pkgconfig/libtorch.pc": pc_file(flags) + "\n"} if flags.family.has_pkg_config else {}
 
 
 def pc_file(flags: BuildFlags) -> str:
@@ -43,11 +43,11 @@ def pc_file(flags: BuildFlags) -> str:
 def _gnu_libs(flags: BuildFlags) -> list[str]:
     """pkgconf joins neighbouring -Wl words and then forgets their escapes, so those with a path stand apart."""
     folder = str(flags.library_dir)
-    dtags, *rpath = flags.linker.rpath_args([folder])
+    dtags, *rpath = flags.family.rpath_args([folder])
     # Meson drops -L once it has found the -l libraries, and those in the kept group still need it.
-    search = flags.linker.with_path("--library-path", folder)
+    search = flags.family.with_path("--library-path", folder)
     first, second, *rest = (f"-l{name}" for name in (*flags.torch_libraries, *flags.cuda_libraries))
-    kept = flags.linker.keep_args(flags.kept_libraries)
+    kept = flags.family.keep_args(flags.kept_libraries)
     return [dtags, *kept, f"-L{folder}", *rpath, first, *search, second, *rest]
 
 

@@ -29,6 +29,39 @@ def fish(word: str) -> str:
     return "'" + word.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
+def powershell(word: str) -> str:
+    """In ASCII, since PowerShell reads a program's output by the console's code page."""
+    parts = ["''"] * (not re.match(r"[ -~]", word))
+    for plain, other in re.findall(r"([ -~]+)|(.)", word, re.DOTALL):
+        units = memoryview(other.encode("utf-16-le", "surrogatepass")).cast("H")
+        parts += ["'" + plain.replace("'", "''") + "'"] if plain else [f"[char]{unit}" for unit in units]
+    return " + ".join(parts)
+
+
+def batch(text: str) -> str:
+    """For the inside of double quotes in a batch file."""
+    if found := re.search(r'[^ -~]|["!]', text):
+        raise cannot_carry(
+            "cmd", text, f"what it makes of {found[0]!r} depends on its settings. PowerShell can"
+        )
+    return text.replace("%", "%%")
+
+
+def words_for(shell: str, words: list[str]) -> str:
+    """PowerShell makes an argument of each line. cl and link read the form for cmd from a response file."""
+    if shell == "powershell":
+        if unfit := next((word for word in words if not re.fullmatch(r"[ -~]*", word)), None):
+            raise cannot_carry("A PowerShell pipeline", unfit, "it is read by the console's code page")
+        return "\n".join(words)
+    if shell == "cmd":
+        from subprocess import list2cmdline
+
+        for word in words:
+            batch(word)
+        return list2cmdline(words)
+    return sh_words(words)
+
+
 def cmake(text: object) -> str:
     text = text.as_posix() if isinstance(text, Path) else text
     if found := re.search(r"[;\\\n]|\$<", str(text)):

@@ -16,7 +16,7 @@ from provisioner.lock.file import Lock
 from provisioner.lock.lookup import project_lock
 from provisioner.model.versions import Identity, dotted, full_version, release_numbers
 from provisioner.report import Reporter
-from provisioner.resolve import releases
+from provisioner.resolve import offered, releases
 from provisioner.resolve.host import host_platform
 from provisioner.resolve.query import Choice, Query
 from provisioner.settings import values
@@ -48,13 +48,18 @@ def choose(
         return replace(load_settings(overrides, follow=False), cuda_required=cuda_required)
 
     own = with_overrides({})
+    offered.require("Building extensions", own.platform or host_platform())
     beside_torch = own.runtime == "torch"
     is_open = own.comes_from("torch", Layer.DEFAULT) and not own.is_given
     declared, file = _project_torch(spec, own, uvs_project) if is_open else (Declared(), None)
     # By now uv.lock has the torch that uv is about to install, in place of the one that is there.
     coming = declared.locked if uvs_project and beside_torch else None
     # So does pip replace one that the project's own requirement rules out.
-    is_going = installed and not spec.line and not values.allows(declared.to_run, installed.identity.version)
+    is_going = (
+        installed
+        and not spec.line
+        and not values.allows(declared.to_run, installed.identity.version, is_there=True)
+    )
     is_followed = installed and beside_torch and not own.is_given and not coming and not is_going
     followed = _following(installed.identity, own, reporter) if installed and is_followed else {}
     is_declared = bool((coming or declared.specifier) and not followed and not own.lock_path.exists())

@@ -33,8 +33,8 @@ class Lock:
 
     @property
     def format(self) -> int:
-        """The lowest that holds it all. Releases that know only format 1 would drop the operator packages."""
-        return 2 if any(plan.ops for plan in self.requests) else 1
+        """The lowest that holds it all. Releases that know only format 1 would drop operator packages."""
+        return max((2 if plan.ops else plan.platform.system.lock_format for plan in self.requests), default=1)
 
     def to_text(self) -> str:
         import tomli_w

@@ -44,7 +44,7 @@ def _warn_if_behind_project(query: Query, plan: Plan, reporter: Reporter) -> Non
     if query.settings.comes_from("torch", Layer.DEFAULT) and not query.settings.is_given:
         with suppress(ProvisionError):  # Its files have no say here, so they cannot stop us either.
             declared, file = project_torch(query.settings)
-            if declared.specifier and not values.allows(declared.specifier, plan.version):
+            if declared.specifier and not values.allows(declared.specifier, plan.version, is_there=True):
                 reporter.warn(
                     f"{LOCK_NAME} decides on torch {plan.version}, though {file} asks for torch{declared.specifier}. "
                     "`provision lock --upgrade` follows that."

@@ -10,15 +10,31 @@ class Processor(NamedTuple):
     name: str
     elf_name: str
     elf_number: int
+    pe_number: int
 
 
 class System(NamedTuple):
     name: str
-    library_suffix: str
-    # Its libraries are ELF files, which rest on glibc, libstdc++ and libgomp.
+    # A library's file, and what a linker takes for it, from its -l name.
+    library_file: str
+    link_file: str
+    binary_format: str  # a key of binaries.FORMATS, if the walk can read it
+    family: str  # a key of emit.families.FAMILIES
+    # Its libraries rest on glibc, libstdc++ and libgomp.
     is_gnu: bool
     has_cuda: bool
-    uname: str
+    # Its os.name, sys.platform and platform.system().
+    python_names: tuple[str, str, str]
+    # What is not offered for it, in the words of resolve/offered.py.
+    lacks: tuple[str, ...] = ()
+    # The projects besides NVIDIA's whose libraries torch may need from the index.
+    library_projects: tuple[str, ...] = ()
+    # Releases that know only a lower one would call a lock with this system damaged.
+    lock_format: int = 1
+
+    @property
+    def library_suffix(self) -> str:
+        return self.library_file.partition("{}")[2]
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,9 @@ class Platform:
     processor: Processor
     wheel_tag: str
     conda_folder: str
+    # Whether PyPI's own wheel is, or has become, a CUDA build.
+    index_has_cuda: bool = False
+    machine: str | None = None  # As Python has it, where that is not the end of the name.
 
     @classmethod
     def parse(cls, name: str) -> Platform:
@@ -38,29 +57,58 @@ class Platform:
     @property
     def markers(self) -> dict[str, str]:
         """For the markers of requirements, whichever machine runs us."""
-        uname = self.system.uname
-        machine = self.name.partition("-")[2]
-        return {
-            "os_name": "posix",
-            "sys_platform": uname.lower(),
-            "platform_system": uname,
-            "platform_machine": machine,
-        }
+        names = dict(
+            zip(("os_name", "sys_platform", "platform_system"), self.system.python_names, strict=True)
+        )
+        return names | {"platform_machine": self.machine or self.name.partition("-")[2]}
 
     def __str__(self) -> str:
         return self.name
 
 
-LINUX = System("linux", ".so", is_gnu=True, has_cuda=True, uname="Linux")
-MACOS = System("macos", ".dylib", is_gnu=False, has_cuda=False, uname="Darwin")
-SYSTEMS = {"linux": LINUX, "darwin": MACOS}  # by sys.platform
-X86_64, AARCH64 = Processor("x86_64", "EM_X86_64", 62), Processor("aarch64", "EM_AARCH64", 183)
+_NEEDS_ELF = ("--ops", "A cut of a CUDA build")
+LINUX = System("linux", "lib{}.so", "lib{}.so", "elf", "gnu", True, True, ("posix", "linux", "Linux"))
+MACOS = System(
+    "macos",
+    "lib{}.dylib",
+    "lib{}.dylib",
+    "mach-o",
+    "apple",
+    False,
+    False,
+    ("posix", "darwin", "Darwin"),
+    _NEEDS_ELF,
+)
+WINDOWS = System(
+    "windows",
+    "{}.dll",
+    "{}.lib",
+    "pe",
+    "msvc",
+    is_gnu=False,
+    has_cuda=True,
+    python_names=("nt", "win32", "Windows"),
+    lacks=(
+        *_NEEDS_ELF,
+        *("--nvcc", "--gcc", "The lean profile", "The build profile"),
+        *("Building extensions", "MinGW's C++", "This format"),
+    ),
+    library_projects=("mkl",),
+    lock_format=2,
+)
+SYSTEMS = {system.python_names[1]: system for system in (LINUX, MACOS, WINDOWS)}  # by sys.platform
+X86_64, AARCH64 = (
+    Processor("x86_64", "EM_X86_64", 62, 0x8664),
+    Processor("aarch64", "EM_AARCH64", 183, 0xAA64),
+)
+
 PLATFORMS = {
     platform.name: platform
     for platform in (
-        Platform("linux-x86_64", LINUX, X86_64, r"(many)?linux.*_x86_64", "linux-64"),
-        Platform("linux-aarch64", LINUX, AARCH64, r"(many)?linux.*_aarch64", "linux-aarch64"),
+        Platform("linux-x86_64", LINUX, X86_64, r"(many)?linux.*_x86_64", "linux-64", True),
+        Platform("linux-aarch64", LINUX, AARCH64, r"(many)?linux.*_aarch64", "linux-aarch64", True),
         Platform("macos-arm64", MACOS, AARCH64, r"macosx_.*_(arm64|universal2)", "osx-arm64"),
         Platform("macos-x86_64", MACOS, X86_64, r"macosx_.*_(x86_64|universal2)", "osx-64"),
+        Platform("windows-x86_64", WINDOWS, X86_64, "win_amd64", "win-64", machine="AMD64"),
     )
 }

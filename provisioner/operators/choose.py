@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from provisioner.errors import Unavailable, UsageError
+from provisioner.errors import Unavailable
 from provisioner.model.plan import Plan
 from provisioner.operators.releases import Releases
-from provisioner.resolve import release_0_1
+from provisioner.resolve import offered, release_0_1
 from provisioner.resolve.query import Choice, Query
 from provisioner.resolve.remembered import from_cache
 from provisioner.resolve.resolver import Resolver
@@ -22,8 +22,7 @@ def with_operators(
     query: Query, catalog: Catalog, archives: Archives, fixed: Choice | None, cache: Cache | None
 ) -> Choice:
     """The torch of a `fixed` choice stays. Else the one that the `cache` has for the request goes first."""
-    if not query.platform.system.is_gnu:
-        raise UsageError(f"--ops is for Linux, and the platform is {query.platform}.", "Leave it out there.")
+    offered.require("--ops", query.platform)
     bare = Query(replace(query.settings, ops=()))
     first = fixed or (from_cache(bare, cache) if cache else None)
     first = first or Resolver(bare, catalog).resolve(release_0_1.remembered(bare, cache) if cache else None)

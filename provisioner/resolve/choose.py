@@ -133,7 +133,11 @@ class Chooser:
         for flavour in self._flavours(version, on_index):
             if offer := on_index.get(flavour) or self._from_site(version, flavour):
                 return Pick(offer, flavour)
-            if flavour == CPU and on_index:
+            if (
+                flavour == CPU
+                and on_index
+                and "A cut of a CUDA build" not in self._query.platform.system.lacks
+            ):
                 cuda = min(on_index, key=lambda flavour: (on_index[flavour].version.local or "", flavour))
                 self._reject(
                     f"{version}: no source in reach has a cpu build, so one is cut from the {cuda} wheel"

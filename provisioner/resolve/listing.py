@@ -33,7 +33,11 @@ class Listing:
             wheels = [wheel for wheel in self._wheels if wheel.artifact.origin == origin]
             found = self._chooser.builds_among(wheels, version)
             builds |= {flavour: wheel.source for flavour, wheel in found.items()}
-            if origin == "index" and found:
+            if (
+                origin == "index"
+                and found
+                and "A cut of a CUDA build" not in self._query.platform.system.lacks
+            ):
                 builds.setdefault(CPU, "a cut of the CUDA wheel")
         return dict(sorted(builds.items()))
 

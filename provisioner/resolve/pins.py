@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +58,12 @@ class Companions:
 
 
 def applicable(
-    requirements: Iterable[Requirement], platform: Platform, extras: Iterable[str] = ("",)
+    requirements: Iterable[Requirement],
+    platform: Platform,
+    extras: Iterable[str] = ("",),
+    projects: tuple[str, ...] = ("nvidia-", TOOLKIT),
 ) -> list[Requirement]:
-    """The NVIDIA requirements that hold on this platform, whichever Python runs us."""
+    """The requirements for those projects that hold on this platform, whichever Python runs us."""
     environment = platform.markers | ANY_PYTHON
 
     def holds(requirement: Requirement) -> bool:
@@ -72,7 +76,7 @@ def applicable(
     return [
         requirement
         for requirement in requirements
-        if canonicalize_name(requirement.name).startswith(("nvidia-", TOOLKIT)) and holds(requirement)
+        if canonicalize_name(requirement.name).startswith(projects) and holds(requirement)
     ]
 
 
@@ -83,6 +87,31 @@ def flavour_of_pins(requirements: Iterable[Requirement], platform: Platform) -> 
                 if specifier.operator == "==" and len(numbers := release_numbers(specifier.version)) > 1:
                     return Flavour.named(f"cu{numbers[0]}{numbers[1]}")
     return None
+
+
+def with_libraries(
+    known: Companions, requirements: Iterable[Requirement], catalog: Catalog, platform: Platform
+) -> Companions:
+    """Adds what torch needs of others than NVIDIA. For a range that is its newest, as for pip."""
+    wheels, unavailable = list(known.wheels), list(known.unavailable)
+    for each in applicable(requirements, platform, projects=platform.system.library_projects):
+        project, specifier = canonicalize_name(each.name), each.specifier
+        sources = (
+            partial(catalog.found, project),
+            partial(catalog.indexed, project, platform, str(specifier)),
+        )
+        offers = (
+            [offer for offer in ask() if offer.runs_on(platform) and offer.version in specifier]
+            for ask in sources
+        )
+        if installed := catalog.installed(project, specifier):
+            wheels.append(catalog.take(installed))
+        elif fitting := next(filter(None, offers), None):
+            newest = max(offer.version for offer in fitting)
+            wheels.append(catalog.take(preferred(offer for offer in fitting if offer.version == newest)))
+        else:
+            unavailable.append(f"{project}{specifier}")
+    return replace(known, wheels=tuple(wheels), unavailable=tuple(unavailable))
 
 
 class PinResolver:

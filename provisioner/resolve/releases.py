@@ -100,7 +100,9 @@ def remedy(problem: Mismatch, version: str, platform: Platform, graphics: Graphi
     for release in (version, *(f"2.{minor}" for minor in sorted(RELEASES, reverse=True))):
         offered = usual_flavours(release)
         if source == "index":  # Its aarch64 wheels are cpu builds up to 2.10.
-            has_cuda = platform.processor == X86_64 or release_numbers(release) >= (2, 11)
+            has_cuda = platform.index_has_cuda and (
+                platform.processor == X86_64 or release_numbers(release) >= (2, 11)
+            )
             offered = [usual_index_flavour(release)] * has_cuda
         if usable := [each for each in offered if not mismatch(release, each, platform, graphics)]:
             choice = f"--flavour {max(usable)}" + (f" --torch {release}" if release != version else "")

@@ -11,11 +11,11 @@ from provisioner.errors import NetworkError, ProvisionError, Unavailable, UsageE
 from provisioner.model.flavour import CPU, Flavour
 from provisioner.model.plan import Plan
 from provisioner.model.platform import X86_64
-from provisioner.resolve import releases, tools
+from provisioner.resolve import offered, releases, tools
 from provisioner.resolve.choose import Chooser, Pick
 from provisioner.resolve.libc import check_libc
 from provisioner.resolve.listing import Listing, impossible
-from provisioner.resolve.pins import Companions, PinResolver, flavour_of_pins
+from provisioner.resolve.pins import Companions, PinResolver, flavour_of_pins, with_libraries
 from provisioner.resolve.query import Choice, Query
 from provisioner.resolve.remembered import REMEMBERED
 from provisioner.settings import values
@@ -23,7 +23,7 @@ from provisioner.sources.archives import Archives
 from provisioner.sources.catalog import Catalog
 from provisioner.sources.offers import Offer, wheel_offers
 from provisioner.store.cache import Cache
-from provisioner.urls import shown
+from provisioner.urls import is_local, shown
 
 
 class Resolver:
@@ -49,9 +49,15 @@ class Resolver:
             raise impossible(query, self._chooser, self.listing(), self._catalog.site.failure)
         cuda = pick.cut_from or pick.flavour
         companions = Companions()
-        if cuda.is_cuda and (requirements := self._requirements(pick.offer, cuda)) is not None:
-            pins = PinResolver(self._catalog, cuda, query.platform)
-            companions = pins.companions(requirements, for_compiling=not pick.cut_from)
+        system = query.platform.system
+        # A zip brings what its cpu build needs.
+        has_pins = cuda.is_cuda or (system.library_projects and pick.offer.artifact.name == "torch")
+        if has_pins and (requirements := self._requirements(pick.offer, cuda)) is not None:
+            if cuda.is_cuda:
+                for_compiling = not pick.cut_from and "--nvcc" not in system.lacks
+                pins = PinResolver(self._catalog, cuda, query.platform)
+                companions = pins.companions(requirements, for_compiling=for_compiling)
+            companions = with_libraries(companions, requirements, self._catalog, query.platform)
         torch = self._catalog.take(pick.offer)
         plan = Plan(
             torch.version, pick.flavour, query.platform, torch, cut_from=pick.cut_from, **vars(companions)
@@ -166,6 +172,8 @@ class Resolver:
             return build.flavour
         # The server ignores ranges. Rather than download a wheel of every release, trust the table.
         is_large = (wheel.link.size or 1e9) > 300e6
+        if not platform.index_has_cuda and wheel.artifact.origin == "index" and not is_local(wheel.link.url):
+            return CPU
         if self._may_guess and is_large and platform.processor == X86_64 and releases.is_tabulated(version):
             return releases.usual_index_flavour(version)
         return self._reader.read(wheel).flavour
@@ -216,5 +224,6 @@ class Resolver:
         artifact = replace(artifact, name="torch" if build.is_wheel else "libtorch", version=build.version)
         offer = replace(offer, artifact=artifact)
         if query.settings.flavour == CPU and flavour.is_cuda:
+            offered.require("A cut of a CUDA build", query.platform)
             return Pick(offer, CPU, cut_from=flavour)
         return Pick(offer, flavour)

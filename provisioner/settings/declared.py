@@ -159,7 +159,7 @@ def _with_uv_lock(found: Declared, file: Path, markers: dict[str, str]) -> Decla
         return saying(f"several torches ({', '.join(versions)}), so it decides nothing")
     if not found.locked:
         return found
-    if not is_overridden and not values.allows(found.specifier, found.locked):
+    if not is_overridden and not values.allows(found.specifier, found.locked, is_there=True):
         return saying(f"torch {found.locked}, which pyproject.toml no longer allows")
     return found._replace(specifier=f"=={found.locked}", flavour=limits[0][1], is_from_lock=True, remarks=())
 

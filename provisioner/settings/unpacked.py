@@ -94,7 +94,9 @@ def _identity_of_libtorch(path: Path) -> Identity | None:
     if not stated and not numbers:
         return None
     identity = Identity.parse(stated or ".".join(numbers[:3]))
-    if identity.label == "cpu" and (path / "lib/libtorch_cuda.so").exists():
+    if identity.label == "cpu" and any(
+        (path / "lib" / name).exists() for name in ("libtorch_cuda.so", "torch_cuda.dll")
+    ):
         raise UsageError(
             f"{path} is a CUDA build, and does not say for which CUDA.",
             f"Write its version and flavour into {path / 'build-version'}, as in {identity.version}+cu128.",

@@ -56,14 +56,15 @@ def version(text: str) -> str:
     return ",".join(sorted(map(str, specifiers), reverse=True))
 
 
-def allows(specifier: str, release: str) -> bool:
+def allows(specifier: str, release: str, *, is_there: bool = False) -> bool:
+    """As for pip, a pre-release counts if it is asked for, or if it `is_there` already."""
     if specifier == f"=={release}":
         return True  # Spares the cached path the import below.
 
     from packaging.specifiers import SpecifierSet
 
     specifiers = SpecifierSet(specifier)
-    return specifiers.contains(release, prereleases=bool(specifiers.prereleases))
+    return specifiers.contains(release, prereleases=is_there or bool(specifiers.prereleases))
 
 
 def newest_first(versions: Iterable[str], *, finals_first: bool = False) -> list[str]:
@@ -106,6 +107,9 @@ def flavour(text: str) -> Flavour | None:
 
 def platform(text: str) -> Platform:
     text = re.sub(r"^(darwin|osx|macosx?)[-_/]", "macos-", text.lower())
+    text = re.sub(
+        r"^win(?:dows)?(?:[-_/]|(?=64$))(?:64$)?(.*)", lambda found: f"windows-{found[1] or 'x86_64'}", text
+    )
     text = re.sub(r"^linux[_/]", "linux-", re.sub(r"(amd64|x64|x86-64)$", "x86_64", text))
     text = {"linux-arm64": "linux-aarch64", "macos-aarch64": "macos-arm64"}.get(text, text)
     return PLATFORMS[one_of(*PLATFORMS)(text)]

@@ -16,6 +16,7 @@ from provisioner.archive.zip import Archive, use_archive
 from provisioner.errors import ProvisionError
 from provisioner.model.flavour import Flavour
 from provisioner.model.plan import Artifact
+from provisioner.model.platform import SYSTEMS
 from provisioner.model.versions import Identity
 from provisioner.sources.memo import Memo
 from provisioner.sources.offers import Offer
@@ -37,9 +38,23 @@ class Build:
 
 def zip_top(members: Iterable[str]) -> str | None:
     """The folder, with its slash, in which a libtorch zip has lib/ and include/."""
-    pattern = re.compile(r"((?:[^/]+/)*)lib/libtorch(_cpu)?\.(so|dylib)")
-    tops = (found[1] for name in members if "libtorch" in name and (found := pattern.fullmatch(name)))
+    pattern = re.compile(r"((?:[^/]+/)*)lib/(libtorch(_cpu)?\.(so|dylib)|torch_cpu\.dll)")
+    tops = (
+        found[1]
+        for name in members
+        if "torch" in name.rpartition("/")[2] and (found := pattern.fullmatch(name))
+    )
     return min(tops, key=len, default=None)
+
+
+def library_suffix(members: Iterable[str]) -> str:
+    """That of the system which the archive is for."""
+    files = {
+        f"lib/{system.library_file.format('torch_cpu')}": system.library_suffix for system in SYSTEMS.values()
+    }
+    return next(
+        (files[end] for name in members if "torch_cpu" in name for end in files if name.endswith(end)), ".so"
+    )
 
 
 def is_torch_wheel(members: Collection[str]) -> bool:
@@ -127,8 +142,7 @@ def _describe(archive: Archive) -> Build:
         version = Version(identity.version).public
     except InvalidVersion:
         raise archive.damaged(f"it gives its version as {identity.version[:80]!r}") from None
-    suffix = ".dylib" if any(name.endswith("/libtorch_cpu.dylib") for name in archive.members) else ".so"
-    return Build(version, identity.flavour, requires, is_wheel, suffix)
+    return Build(version, identity.flavour, requires, is_wheel, library_suffix(archive.members))
 
 
 def _text(archive: Archive, name: str) -> str:

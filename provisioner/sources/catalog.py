@@ -10,6 +10,7 @@ from urllib.parse import quote
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from provisioner.binaries import no_debug_builds
 from provisioner.errors import Unavailable
 from provisioner.model.flavour import Flavour
 from provisioner.model.plan import Artifact, Plan
@@ -56,6 +57,8 @@ class Catalog:
         if self._settings.unpacked and (offer := self._from_folder("torch")):
             return offer
         link = archive_link(self._settings.archive or "")
+        if "-with-deps-debug-" in link.filename:
+            raise no_debug_builds(link.filename)
         return Offer(
             Artifact("libtorch", "0", link.filename, "archive", sha256=link.sha256),
             link,

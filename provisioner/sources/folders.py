@@ -18,7 +18,7 @@ from provisioner.archive.folder import Folder, record_digest, sha256_of
 from provisioner.errors import Unavailable, UsageError
 from provisioner.model.plan import FOLDER_SUFFIX, Artifact
 from provisioner.settings.unpacked import UnpackedTorch, installed_torch
-from provisioner.sources.builds import Build, parse_requirements
+from provisioner.sources.builds import Build, library_suffix, parse_requirements
 from provisioner.sources.memo import Memo
 from provisioner.sources.offers import Link, Offer
 
@@ -82,7 +82,9 @@ class Folders:
         files = {
             name: path
             for name, path in files.items()
-            if not name.startswith(f"{top}/lib/") or libraries.is_shared(path.name)
+            if not name.startswith(f"{top}/lib/")
+            or libraries.is_shared(path.name)
+            or libraries.is_import_library(path.name)
         }
         with ThreadPoolExecutor(4) as pool:
             digest = _digest(
@@ -100,9 +102,8 @@ class Folders:
             raise UsageError(
                 f"{torch.path} gives its version as {torch.identity.version[:80]!r}.", "Correct it."
             ) from None
-        suffix = ".dylib" if f"{top}/lib/libtorch_cpu.dylib" in files else ".so"
         requires = parse_requirements(metadata.requires or ()) if metadata else ()
-        build = Build(version, torch.identity.flavour, requires, torch.is_package, suffix)
+        build = Build(version, torch.identity.flavour, requires, torch.is_package, library_suffix(files))
         return _local(top, build, Folder(files, digest, torch.is_from_wheel), torch.path)
 
 

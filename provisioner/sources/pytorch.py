@@ -26,6 +26,7 @@ _ZIP_NAMES = {
         (2, 8): "libtorch-shared-with-deps-{version}+{flavour}.zip",
         (2, 0): "libtorch-cxx11-abi-shared-with-deps-{version}+{flavour}.zip",
     },
+    "windows-x86_64": {(2, 0): "libtorch-win-shared-with-deps-{version}+{flavour}.zip"},
     "macos-arm64": {(2, 2): "libtorch-macos-arm64-{version}.zip"},
     "macos-x86_64": {(2, 2): "libtorch-macos-x86_64-{version}.zip", (2, 0): "libtorch-macos-{version}.zip"},
 }

@@ -35,6 +35,8 @@ class Facts:
     operators: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The libraries in lib/ops that are there in name only, for those packages to load.
     stand_ins: list[str] = field(default_factory=list)
+    # A function of torch_cuda.dll, by which a program keeps that linked.
+    cuda_anchor: str | None = None
 
     def to_text(self) -> str:
         return json.dumps({**vars(self), "format": 1, "plan": self.plan.to_json()}, indent=1, sort_keys=True)
@@ -43,7 +45,13 @@ class Facts:
 def read_facts(tree: Path) -> Facts | None:
     """None if the file is missing or damaged. Keys that a later release added are passed over."""
     try:
-        data = {"replaced": {}, "operators": {}, "stand_ins": [], **json.loads((tree / FACTS).read_bytes())}
+        data = {
+            "replaced": {},
+            "operators": {},
+            "stand_ins": [],
+            "cuda_anchor": None,
+            **json.loads((tree / FACTS).read_bytes()),
+        }
         known = {name: data[name] for name in Facts.__dataclass_fields__}
         return Facts(**{**known, "plan": Plan.from_json(data["plan"])})
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):

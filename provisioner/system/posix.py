@@ -113,6 +113,10 @@ def bytes_on_disk(path: Path | str, status: os.stat_result) -> int:
     return status.st_blocks * 512
 
 
+def can_name(path: str) -> bool:
+    return True
+
+
 def longest_path() -> int:
     return 4095
 

@@ -168,6 +168,11 @@ def bytes_on_disk(path: Path | str, status: os.stat_result) -> int:
     return min(status.st_size, high.value << 32 | low & 0xFFFFFFFF)
 
 
+def can_name(path: str) -> bool:
+    """A colon names a stream, a last dot or space is dropped, and some names are devices."""
+    return not re.search(r'(?i)[<>:"|?*]|[. ](/|$)|(^|/)(con|prn|aux|nul|(com|lpt)\d)(\.[^/]*)?(/|$)', path)
+
+
 def longest_path() -> int:
     key = r"SYSTEM\CurrentControlSet\Control\FileSystem"
     with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as settings:

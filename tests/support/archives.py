@@ -4,13 +4,16 @@ import base64
 import hashlib
 import io
 import random
+import re
 import zipfile
 from typing import NamedTuple
 
-from support.commands import MACHINE
+from support import dlls
+from support.commands import IS_WINDOWS, MACHINE
 from support.elves import library
 
-TAG = f"manylinux_2_17_{MACHINE}"
+WINDOWS_TAG = "win_amd64"
+TAG = WINDOWS_TAG if IS_WINDOWS else f"manylinux_2_17_{MACHINE}"
 NAME_SYMBOL = {True: "_ZN3c104nameB5cxx11Ev", False: "_ZN3c104nameERKSs"}
 HEADER = """#pragma once
 #ifdef __cplusplus
@@ -130,15 +133,24 @@ def nvidia_wheel(component, flavour, *, patch=5, padding=0, extra=None):
     return wheel(project_of(component, flavour), f"{major}.{minor}.{patch}", members)
 
 
-def nvidia_wheels(flavour, **options):
+def nvidia_wheels(flavour, platform=TAG, **options):
+    if platform == WINDOWS_TAG:
+        padding, version = noise(options.get("padding", 0)), "{}.{}.5".format(*cuda_of(flavour))
+        files = {name: dlls.nvidia_files(name, padding) for name in dlls.NVIDIA}
+        return [
+            wheel(project_of(name, flavour), version, files[name], tag=f"py3-none-{platform}")
+            for name in files
+        ]
     headers = ("cuda-nvcc", "cuda-cccl") if cuda_of(flavour)[0] < 13 else ("cuda-crt", "cuda-cccl")
     return [
         nvidia_wheel(component, flavour, **options) for component in (*nvidia_libraries(flavour), *headers)
     ]
 
 
-def pins(flavour):
+def pins(flavour, platform=TAG):
     major, minor = cuda_of(flavour)
+    if platform == WINDOWS_TAG:  # As for a release that leaves NVIDIA's DLLs out of its own wheel.
+        return [f'{project_of(name, flavour)}=={major}.{minor}.5; os_name == "nt"' for name in dlls.NVIDIA]
     marker = f'platform_system == "Linux" and platform_machine == "{MACHINE}"'
     return [
         f"{project_of(component, flavour)} (=={major}.{minor}.5) ; {marker}"
@@ -146,8 +158,10 @@ def pins(flavour):
     ]
 
 
-def libtorch_files(version, flavour, *, cxx11_abi=True, padding=0, rename=None, more_needs=()):
+def libtorch_files(version, flavour, platform=TAG, *, cxx11_abi=True, padding=0, rename=None, more_needs=()):
     """`rename` gives the names, such as hashed ones, by which torch asks for NVIDIA's libraries."""
+    if platform == WINDOWS_TAG:
+        return dlls.libtorch_files(version, flavour, noise(padding), more_needs=more_needs)
     is_cuda = flavour != "cpu"
     major = cuda_of(flavour)[0] if is_cuda else 0
 
@@ -205,25 +219,35 @@ def torch_wheel(
     cuda = None if flavour == "cpu" else "{}.{}".format(*cuda_of(flavour))
     members = {
         f"torch/{path}": data
-        for path, data in (libtorch_files(version, flavour, **options) | (extra or {})).items()
+        for path, data in (libtorch_files(version, flavour, platform, **options) | (extra or {})).items()
     }
     members["torch/version.py"] = (
         f"__version__ = '{version}+{flavour}'\ncuda: Optional[str] = {cuda!r}\nhip = None\n"
     )
     members["torch/nn/__init__.py"] = ""
     if requires is None:
-        requires = [] if flavour == "cpu" else pins(flavour)
+        requires = [] if flavour == "cpu" else pins(flavour, platform)
     named = f"{version}+{flavour}" if label else version
     return wheel(
         "torch", named, members, requires=["sympy", *requires], tag=f"{python}-{platform}", build=build
     )
 
 
-def libtorch_zip(version, flavour, *, top="libtorch/", extra=None, **options):
-    files = libtorch_files(version, flavour, **options) | {
+def libtorch_zip(version, flavour, *, top="libtorch/", extra=None, platform=TAG, **options):
+    files = libtorch_files(version, flavour, platform, **options) | {
         "build-version": f"{version}+{flavour}\n",
         "lib/libkineto.a": "",
     }
     abi = "cxx11-abi-" if int(version.split(".")[1]) < 8 else ""
+    abi = "win-" if platform == WINDOWS_TAG else abi
     members = {f"{top}{path}": data for path, data in (files | (extra or {})).items()}
     return File(f"libtorch-{abi}shared-with-deps-{version}+{flavour}.zip", zipped(members))
+
+
+def library_path(name):
+    """Where a prefix for this host has the tiny library with that -l name."""
+    files = (
+        file for each in (dlls.NVIDIA if IS_WINDOWS else nvidia_libraries("cu128")).values() for file in each
+    )
+    own = f"{name}.dll" if IS_WINDOWS else f"lib{name}.so"
+    return "lib/" + next((file for file in files if re.match(rf"(lib)?{name}(64_|\.so)", file)), own)

@@ -4,8 +4,9 @@ import os
 import time
 from pathlib import Path
 
+from support import dlls
 from support.archives import MAIN
-from support.commands import cli, run, run_bare
+from support.commands import IS_WINDOWS, cli, prefix_of, run, run_bare
 from support.elves import write
 
 
@@ -18,13 +19,17 @@ def build_main(*options, extra=(), name="main"):
 
 
 def assert_runs(*options, cuda):
+    if IS_WINDOWS:
+        program = write("main.exe", dlls.main_program(cuda))
+        run(program, env={"PATH": prefix_of(*options) / "lib"}, status=42 + cuda)
+        return
     assert run_bare(build_main(*options)) == f"42 cuda={int(cuda)}\n"
 
 
 def snapshot(folder):
     """Every file and link below a folder, with its content."""
     return {
-        str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.read_bytes()
+        path.relative_to(folder).as_posix(): os.readlink(path) if path.is_symlink() else path.read_bytes()
         for path in Path(folder).rglob("*")
         if path.is_symlink() or path.is_file()
     }

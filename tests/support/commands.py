@@ -17,8 +17,10 @@ from provisioner.cli import provision as command_line
 
 REPOSITORY = Path(__file__).parents[2]
 PROVISION = [sys.executable, "-m", "provisioner"]
-MACHINE = os.uname().machine
-PLATFORM = f"linux-{MACHINE}"
+IS_WINDOWS = sys.platform == "win32"
+MACHINE = "x86_64" if IS_WINDOWS else os.uname().machine
+PLATFORM = f"{'windows' if IS_WINDOWS else 'linux'}-{MACHINE}"
+linux_only = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no such thing")
 
 _INHERITED_SETTINGS = re.compile(
     r"(?i)(PIP|UV|PROVISION(?!_TEST)|LIBTORCH|CUDA|TORCH|NIX_BUILD).*|.*_proxy|NETRC|LD_LIBRARY_PATH|MAX_JOBS"
@@ -41,7 +43,7 @@ def isolate(environment, home, *, keep_network=False):
         UV_NO_CONFIG="1",
         UV_NATIVE_TLS="1",
         NETRC=str(home / "netrc"),
-        PATH=f"{Path(sys.executable).parent}:{environment['PATH']}",
+        PATH=f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}",
     )
 
 
@@ -139,7 +141,7 @@ def needs(*programs):
 
 
 def require_mount_namespaces():
-    if run("sh", "-c", "unshare --map-root-user --mount true", status=None).returncode:
+    if IS_WINDOWS or run("sh", "-c", "unshare --map-root-user --mount true", status=None).returncode:
         pytest.skip("mount namespaces are not available")
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
-from support.archives import nvidia_wheels, torch_wheel
+from support.archives import TAG, nvidia_wheels, torch_wheel
 
 
 @dataclass
@@ -90,7 +90,9 @@ class Upstream:
 
     def publish_build(self, version="2.9.1", flavour="cu128", *, nvidia=None, **options):
         """A torch wheel as PyPI has it, and its NVIDIA wheels."""
-        wheels = [] if flavour == "cpu" else nvidia_wheels(flavour, **(nvidia or {}))
+        wheels = (
+            [] if flavour == "cpu" else nvidia_wheels(flavour, options.get("platform", TAG), **(nvidia or {}))
+        )
         return self.publish(torch_wheel(version, flavour, **options), *wheels)
 
     def publish_on_site(self, file, flavour):

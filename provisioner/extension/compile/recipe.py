@@ -278,17 +278,17 @@ class Recipe:
         folders += [nvcc.home / "lib64", nvcc.home / "lib"] if nvcc else []
         cudnn = (_named_in("CUDNN_HOME") or _named_in("CUDNN_PATH")) if module.uses_cuda else []
         folders += [home / name for home in cudnn for name in ("lib64", "lib")]
-        command = [*compilers.compiler("CXX").command, *flags.linker.module_args, *objects, "-o", output]
+        command = [*compilers.compiler("CXX").command, *flags.family.module_args, *objects, "-o", output]
         command += [f"-L{folder}" for folder in folders if os.path.isdir(folder)]
-        command += flags.linker.keep_args(kept) or [f"-l{name}" for name in ours]
+        command += flags.family.keep_args(kept) or [f"-l{name}" for name in ours]
         command += [f"-l{name}" for name in theirs]
         is_linked = any(path.endswith("/device-link.o") for path in objects)
         if is_linked and not module.compile_args["nvcc_dlink"] and self._toolkit_has("lib*/libcudadevrt.a"):
             command.append("-lcudadevrt")  # For kernels that launch kernels.
-        command += flags.linker.rpath_args(self._rpaths(module, kept))
+        command += flags.family.rpath_args(self._rpaths(module, kept))
         extra, asked = _split_rpaths(extra)
         for folder in filter(self._may_be_rpath, ":".join([*module.rpaths, *asked]).split(":")):
-            command += flags.linker.with_path("-rpath", folder)
+            command += flags.family.with_path("-rpath", folder)
         command += [*[PRIVATE_LIBSTDCXX] * flags.plan.platform.system.is_gnu, *extra]
         inputs = [path for path in objects if not path.startswith("-")]
         return Step(command, output, inputs, libraries=link_inputs(command))
@@ -297,7 +297,7 @@ class Recipe:
         flags = self.spec.flags
         if flags.can_run:
             return [str(flags.library_dir)]
-        roots = (flags.linker.origin + "/.." * module.name.count("."), self.torch_site)
+        roots = (flags.family.origin + "/.." * module.name.count("."), self.torch_site)
         return [
             folder for root in roots if root for folder in flags.rpaths_into_site(root, ["torch", *linked])
         ]

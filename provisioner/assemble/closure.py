@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from provisioner import libraries
-from provisioner.elf.reader import Elf, read_elf
+from provisioner.binaries import FORMATS, Library
 from provisioner.errors import IntegrityError
 from provisioner.model.platform import Platform
 
@@ -14,31 +14,30 @@ from provisioner.model.platform import Platform
 class Closure:
     def __init__(self, folder: Path, platform: Platform) -> None:
         self.folder = folder
-        self._platform = platform
-        self.libraries: dict[str, Elf] = {}
+        self._platform, self._format = platform, platform.system.binary_format
+        self.libraries: dict[str, Library] = {}
 
     def scan(self, archive: str, filenames: Iterable[str]) -> None:
         """Read the libraries that `archive` has just added."""
         for filename in sorted(filenames):
             try:
-                elf = read_elf(self.folder / filename)
+                self.libraries[filename] = FORMATS[self._format].read(self.folder / filename, self._platform)
             except IntegrityError as error:
                 raise IntegrityError(f"In {archive}, {error}") from error
-            if elf.machine != self._platform.processor.elf_name:
-                raise IntegrityError(
-                    f"In {archive}, {filename} is for {elf.machine}, not for {self._platform}.",
-                    "Choose the archive for this platform, or name the archive's own with --platform.",
-                )
-            self.libraries[filename] = elf
 
     def missing(self) -> dict[str, list[str]]:
         """Each name that neither the folder, the system nor the driver has, with those who need it."""
-        present = {path.name for path in self.folder.iterdir()}
-        present.update(elf.soname for elf in self.libraries.values() if elf.soname)
+        fold = FORMATS[self._format].fold
+        present = {fold(path.name) for path in self.folder.iterdir()}
+        present.update(library.soname for library in self.libraries.values() if library.soname)
         missing: dict[str, list[str]] = {}
-        for filename, elf in self.libraries.items():
-            for name in elf.needed:
-                if name not in present and not libraries.is_system(name) and not libraries.is_driver(name):
+        for filename, library in self.libraries.items():
+            for name in library.needed:
+                if (
+                    fold(name) not in present
+                    and not libraries.is_system(name)
+                    and not libraries.is_driver(name)
+                ):
                     missing.setdefault(name, []).append(filename)
         return missing
 
@@ -49,7 +48,10 @@ class Closure:
         """
         filenames = list(self.libraries)
         linked = {
-            name for each, elf in self.libraries.items() if libraries.is_torch(each) for name in elf.needed
+            name
+            for each, library in self.libraries.items()
+            if libraries.is_torch(each)
+            for name in library.needed
         }
         return {
             f"lib{pattern}.so": [opener]

@@ -1,0 +1,125 @@
+"""What goes into the bundle of a Windows program. Its DLLs open each other by name, so all of them come."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from provisioner import dlls, flow, libraries
+from provisioner.bundle.contents import BundleContents, add_file
+from provisioner.elf.reader import is_elf
+from provisioner.errors import ProvisionError, UsageError
+from provisioner.model.platform import PLATFORMS
+from provisioner.pe.faults import INSTALL_RUNTIME, cannot_start, prefixes_with
+from provisioner.pe.loader import Process
+from provisioner.pe.reader import is_pe, read_pe
+from provisioner.report import Reporter
+from provisioner.settings.model import Settings
+from provisioner.store.cache import Cache
+from provisioner.system import host
+
+
+def gather_dlls(
+    files: list[Path], exclude: Sequence[str], include: Sequence[str], settings: Settings, reporter: Reporter
+) -> BundleContents:
+    if foreign := next(filter(is_elf, files), None):
+        raise UsageError(
+            f"{foreign.name} is for Linux, and the others are for Windows.", "Make a bundle for each."
+        )
+    binaries, cache = list(filter(is_pe, files)), Cache(settings.cache_dir)
+    programs = [path for path in binaries if read_pe(path).is_program] or binaries
+    folders = list(dict.fromkeys(path.parent for path in binaries))
+    found = [
+        path
+        for folder in folders
+        for path in sorted(folder.iterdir())
+        if dlls.stem(path.name) and is_pe(path)
+    ]
+    if torch := [path for path in found if libraries.is_torch(path.name)]:
+        prefix = min(set.intersection(*prefixes_with(torch, cache).values()), default=None)
+    else:
+        prefix = flow.obtain(replace(settings, platform=PLATFORMS["windows-x86_64"]), reporter).flags.prefix
+        reporter.note(f"There is no libtorch beside {programs[0].name}, so the bundle takes that of {prefix}")
+        found += sorted(prefix.glob("lib/*.dll"))
+        folders.append(prefix / "lib")
+
+    contents = BundleContents(prefix, glibc=None)
+    processes = [Process(path, folders, None) for path in programs]
+    for process in processes:
+        for path in set(binaries) - set(programs):
+            process.open(path)
+        for fault in cannot_start(process, cache):
+            if fault.fix:
+                raise ProvisionError(fault.message, "See `provision doctor` for it. " + fault.fix)
+            contents.warnings.append(fault.message)
+    nodes = [node for process in processes for node in process.nodes]
+    if not any(libraries.is_torch(node.name) for node in nodes):
+        raise ProvisionError(
+            f"{programs[0].name} does not load libtorch.", "Link it with `provision emit ldflags`."
+        )
+
+    needed = {node.name.lower() for node in nodes}
+    needed |= {name for node in nodes for name in libraries.always_opened_by(node.name)}
+    absent = {node.name.lower() for node in nodes if not node.path and not dlls.is_contract(node.name)}
+    carried = [_from_host(name) for name in sorted(_matching("--include", include, absent))]
+    dropped = _matching("--exclude", exclude, {path.name.lower() for path in found})
+    if dropped & needed:
+        raise UsageError(
+            f"It cannot start without {min(dropped & needed)}.", "Exclude only DLLs that nothing imports."
+        )
+    contents.excluded = dict.fromkeys(sorted(dropped), "what opens it")
+    contents.included = {path.name.lower() for path in carried}
+    contents.driver = set(filter(libraries.is_driver, absent))
+    contents.system = absent - contents.driver - contents.included
+    if runtime := sorted(filter(dlls.is_runtime, contents.system)):
+        contents.warnings.append(
+            f"Microsoft's C++ runtime ({', '.join(runtime)}) is yours to see to. {INSTALL_RUNTIME}"
+        )
+    if prefix is None:
+        contents.warnings.append(
+            "its libtorch is from no prefix in the cache, so add that libtorch's licences yourself."
+        )
+
+    kept = [path for path in (*binaries, *found, *carried) if path.name.lower() not in dropped]
+    origins = prefixes_with(
+        [path for path in kept if prefix and (prefix / "lib" / path.name).exists()], cache
+    )
+    names: dict[str, Path] = {}
+    for path in kept:
+        first = names.setdefault(path.name.lower(), path)
+        if prefix and (path.parent == prefix / "lib" or prefix in origins.get(path, ())):
+            if first == path:
+                contents.vendor[f"bin/{path.name}"] = prefix / "lib" / path.name
+        else:
+            add_file(contents.verbatim, f"bin/{first.name}", path)
+    for path in (path for path in files if path not in binaries):
+        add_file(contents.verbatim, f"models/{path.name}", path)
+    return contents
+
+
+def _matching(option: str, patterns: Sequence[str], names: set[str]) -> set[str]:
+    found = set()
+    for pattern in patterns:
+        matches = {
+            name
+            for name in names
+            if any(fnmatchcase(each, pattern.lower()) for each in (name, libraries.stem(name)))
+        }
+        if not matches:
+            raise UsageError(
+                f"{option} {pattern} names no library of this bundle.", "See them with --dry-run."
+            )
+        found |= matches
+    return found
+
+
+def _from_host(name: str) -> Path:
+    folders = (host.dll_folders() or ([], []))[0] if dlls.is_runtime(name) else []
+    if path := next((folder / name for folder in folders if (folder / name).is_file()), None):
+        return path
+    raise UsageError(
+        f"--include can carry only Microsoft's C++ runtime, from a Windows that has it, and not {name}.",
+        "Put the DLL beside the program instead.",
+    )

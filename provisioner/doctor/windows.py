@@ -1,0 +1,44 @@
+"""The faults of one Windows program, from any host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from provisioner import dlls, libraries
+from provisioner.doctor.findings import Finding
+from provisioner.errors import UsageError
+from provisioner.pe.faults import cannot_start
+from provisioner.pe.loader import ON_PATH, Node, Process
+from provisioner.pe.reader import is_pe
+from provisioner.store.cache import Cache
+from provisioner.system import host
+
+
+def examine_program(files: list[Path], cache: Cache) -> tuple[Node, list[Finding]]:
+    first, *others = files
+    process, findings = Process(first, [first.parent], host.dll_folders()), []
+    for path in others:
+        if not is_pe(path):
+            findings.append(Finding("unchecked", f"{path.name} was not checked: only DLLs are, for Windows."))
+        elif (node := process.open(path)).pe and node.pe.is_program:
+            raise UsageError(f"{path} is a program, and only the first file may be one.", "Name one program.")
+    return process.root, [
+        *findings,
+        *(Finding(*fault) for fault in cannot_start(process, cache)),
+        *_notes(process),
+    ]
+
+
+def _notes(process: Process) -> Iterator[Finding]:
+    absent = [node.name for node in process.nodes if not node.path]
+    if not process.is_on_windows and (runtime := list(filter(dlls.is_runtime, absent))):
+        yield Finding(
+            "needs-runtime", f"The machine that runs it needs Microsoft's C++ runtime: {', '.join(runtime)}."
+        )
+    for name in filter(libraries.is_driver, absent):
+        yield Finding("no-driver", f"{name} is not found. It comes with NVIDIA's driver.")
+    for folder in {node.path.parent for node in process.nodes if node.path and node.route == ON_PATH}:
+        yield Finding(
+            "from-path", f"It takes DLLs from {folder}, so it starts only where that is on the PATH."
+        )

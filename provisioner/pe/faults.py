@@ -1,0 +1,136 @@
+"""Why a Windows program would not start, or would run with the wrong libtorch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from provisioner import dlls, libraries
+from provisioner.pe.loader import NOT_FOUND, SYSTEM, Node, Process
+from provisioner.pe.reader import exports_of
+from provisioner.store.cache import Cache
+from provisioner.store.manifest import measure, read_manifest
+
+INSTALL_RUNTIME = (
+    "Install the Microsoft Visual C++ Redistributable for x64, or put its DLLs beside the program."
+)
+_COPY_AGAIN = (
+    "Build it again with our CMake package or Cargo hook, which copy the DLLs, or use `provision bundle`."
+)
+
+
+class Fault(NamedTuple):
+    kind: str
+    message: str
+    fix: str | None  # None where it starts all the same.
+
+
+def cannot_start(process: Process, cache: Cache) -> Iterator[Fault]:
+    yield from _missing(process)
+    yield from _missing_functions(process)
+    torch = [node for node in process.nodes if node.path and node.pe and libraries.is_torch(node.name)]
+    yield from _mixed(torch, cache)
+    for node in process.nodes:
+        needs = node.pe.needed if node.pe else ()
+        if any(map(libraries.is_torch, needs)) and (
+            debug := next(filter(dlls.is_debug_runtime, needs), None)
+        ):
+            yield Fault(
+                "debug-runtime",
+                f"{node.name} is a debug build ({debug}) on a release libtorch, whose containers have another layout.",
+                "Compile it with /MD, as our CMake package does in every configuration.",
+            )
+    root = process.root
+    has_cuda = any(node.path and node.path.with_name("torch_cuda.dll").exists() for node in torch)
+    if has_cuda and root.pe and root.pe.is_program and not process.loaded_as("torch_cuda.dll"):
+        message = "This libtorch has CUDA, but torch_cuda.dll is not linked: the linker has dropped it."
+        yield Fault("cuda-dropped", message, "Link it again with `provision emit ldflags`.")
+
+
+def prefixes_with(files: list[Path], cache: Cache) -> dict[Path, set[Path]]:
+    """For each file, the cached prefixes that have one with its name and contents."""
+    measured = {file: measure(file) for file in files}
+    found: dict[Path, set[Path]] = {file: set() for file in files}
+    for tree in (tree for tree in cache.trees() if (tree / "lib/c10.dll").exists()):
+        listed = {
+            path.lower(): size
+            for each in (read_manifest(tree) or {}).values()
+            for path, size in each.files.items()
+        }
+        for file in files:
+            found[file] |= {tree} if listed.get(f"lib/{file.name.lower()}") == measured[file] else set()
+    return found
+
+
+def _missing(process: Process) -> Iterator[Fault]:
+    for node in process.nodes:
+        if node.damage:
+            yield Fault("missing-library", f"{node.name} cannot be loaded. {node.damage}", _COPY_AGAIN)
+        if node.route != NOT_FOUND or not node.parent or libraries.is_driver(node.name):
+            continue
+        problem = f"{node.name}, which {node.parent.name} needs, is not found."
+        if dlls.is_runtime(node.name):
+            yield from [Fault("missing-runtime", problem, INSTALL_RUNTIME)] * process.is_on_windows
+        elif dlls.is_debug_runtime(node.name):
+            yield Fault(
+                "debug-runtime", f"{problem} It comes only with Visual Studio.", "Compile it with /MD."
+            )
+        elif (
+            node.parent.pe
+            and node.name in node.parent.pe.delayed
+            and not libraries.comes_with_torch(node.name)
+        ):
+            yield Fault("missing-library", f"{problem} It is loaded only at the first call.", None)
+        else:
+            is_vendors = libraries.comes_with_torch(node.name) or node.parent is not process.root
+            yield Fault(
+                "missing-library", problem, _COPY_AGAIN if is_vendors else "Put it beside the program."
+            )
+    # These are opened by name as the program runs, so no import shows them.
+    for node in process.nodes:
+        for name in libraries.always_opened_by(node.name) if node.path else ():
+            if next(process.search(name), None) is None:
+                yield Fault("missing-library", f"{name}, which {node.name} opens, is not found.", _COPY_AGAIN)
+
+
+def _missing_functions(process: Process) -> Iterator[Fault]:
+    for provider in process.nodes[1:]:
+        is_judged = provider.pe or (provider.route == SYSTEM and dlls.is_runtime(provider.name))
+        if not provider.path or not is_judged:
+            continue
+        exports = exports_of(provider.path)
+        for node in process.nodes:
+            tables = (node.pe.imports, node.pe.delayed) if node.pe else ()
+            wanted = (
+                each
+                for table in tables
+                for name in table
+                if name.lower() == provider.name.lower()
+                for each in table[name]
+            )
+            if lacking := [each for each in wanted if each not in exports]:
+                message = f"{node.name} needs {lacking[0]}, which {provider.path} lacks."
+                if libraries.comes_with_torch(provider.name):
+                    yield Fault("missing-symbol", f"{message} That DLL is from another torch.", _COPY_AGAIN)
+                else:
+                    fix = "Give it the DLL that it was linked against."
+                    yield Fault(
+                        "missing-symbol", message, INSTALL_RUNTIME if dlls.is_runtime(provider.name) else fix
+                    )
+
+
+def _mixed(torch: list[Node], cache: Cache) -> Iterator[Fault]:
+    """Two releases can have the same functions, so the files are looked up in the cache too."""
+    files = [node.path for node in torch if node.path]
+    if len(folders := {file.parent.resolve() for file in files}) > 1:
+        places = " and ".join(sorted(map(str, folders)))
+        yield Fault(
+            "two-libtorches", f"Two libtorches would be mixed: torch's DLLs come from {places}.", _COPY_AGAIN
+        )
+    elif any((found := prefixes_with(files, cache)).values()) and not set.intersection(*found.values()):
+        origins = "; ".join(
+            f"{file.name} is from {min(trees).name if trees else 'no prefix in the cache'}"
+            for file, trees in found.items()
+        )
+        yield Fault("two-libtorches", f"Two libtorches would be mixed: {origins}.", _COPY_AGAIN)

@@ -1,0 +1,109 @@
+"""Windows' search order: the program's own folder, the system's, the current one, and the PATH last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from provisioner import dlls
+from provisioner.errors import IntegrityError
+from provisioner.pe.reader import Pe, read_pe
+
+BESIDE, SYSTEM, ON_PATH, NOT_FOUND = (
+    "the program's folder",
+    "Windows",
+    "the current folder or the PATH",
+    "not found",
+)
+
+
+@dataclass(eq=False)
+class Node:
+    """One file in the process, or a name that was not found. `parent` asked for it first."""
+
+    name: str
+    route: str = NOT_FOUND
+    path: Path | None = None  # None also for Windows' own, where this host is not Windows.
+    pe: Pe | None = None
+    # Why the file that was found cannot be loaded.
+    damage: str | None = None
+    parent: Node | None = None
+    opened: bool = False  # as the program runs, and not as it starts
+    children: list[Node] = field(default_factory=list)
+
+
+class Process:
+    """What the loader would map for one program. Nothing is run."""
+
+    def __init__(
+        self, root: Path, beside: Sequence[Path], host_folders: tuple[list[Path], list[Path]] | None
+    ) -> None:
+        """`beside` stand for its folder. With no `host_folders`, Windows' own DLLs are known by their names."""
+        self.root = Node(root.name, "given", root.absolute(), read_pe(root))
+        self.nodes, self._by_name = [self.root], {root.name.lower(): self.root}
+        self.is_on_windows = host_folders is not None
+        system, on_path = host_folders or ([], [])
+        self._folders = [
+            (folder, route)
+            for folders, route in ((beside, BESIDE), (system, SYSTEM), (on_path, ON_PATH))
+            for folder in folders
+        ]
+        self._listings: dict[Path, dict[str, Path]] = {}
+        self._load_needs(0)
+
+    def open(self, path: Path) -> Node:
+        first_new = len(self.nodes)
+        node = self._by_name.get(path.name.lower()) or self._add(
+            self.root, path.name, (path, "given"), opened=True
+        )
+        self._load_needs(first_new)
+        return node
+
+    def loaded_as(self, name: str) -> Node | None:
+        return self._by_name.get(name.lower())
+
+    def search(self, name: str) -> Iterator[tuple[Path, str]]:
+        for folder, route in self._folders:
+            if folder not in self._listings:
+                self._listings[folder] = {}
+                with suppress(OSError):
+                    self._listings[folder] = {file.name.lower(): file for file in folder.iterdir()}
+            if file := self._listings[folder].get(name.lower()):
+                yield file, route
+
+    def _load_needs(self, position: int) -> None:
+        while position < len(self.nodes):  # The list grows as it is walked.
+            node, position = self.nodes[position], position + 1
+            if not node.pe or node.route == SYSTEM:
+                continue
+            for name in (*node.pe.imports, *node.pe.delayed):
+                is_late = node.opened or name not in node.pe.imports
+                if known := self.loaded_as(name):
+                    known.opened = known.opened and is_late
+                elif dlls.is_contract(name):
+                    self._add(node, name, None, opened=is_late).route = SYSTEM
+                else:
+                    found = next(self.search(name), None)
+                    new = self._add(node, name, found, opened=is_late)
+                    new.route = (
+                        SYSTEM
+                        if not found and not self.is_on_windows and dlls.is_windows_own(name)
+                        else new.route
+                    )
+
+    def _add(self, parent: Node, name: str, found: tuple[Path, str] | None, *, opened: bool) -> Node:
+        node = self._by_name[name.lower()] = Node(name, parent=parent, opened=opened)
+        self.nodes.append(node)
+        parent.children.append(node)
+        if found:
+            node.path, node.route = found
+        if found and node.route != SYSTEM:
+            try:
+                node.pe = read_pe(found[0])
+            except IntegrityError as error:
+                node.damage = error.cause
+            if node.pe and self.root.pe and node.pe.machine != self.root.pe.machine:
+                node.pe, node.damage = None, f"{found[0]} is for another processor."
+        return node

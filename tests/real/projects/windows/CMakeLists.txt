@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.19)
+project(multiply C)
+find_package(Torch REQUIRED)
+add_executable(multiply multiply.c)
+target_link_libraries(multiply "${TORCH_LIBRARIES}")
