@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from support.builds import snapshot
-from support.commands import cli, isolate, prefix_of, start
+from support.commands import IS_WINDOWS, STOPS, cli, isolate, prefix_of, start
 from support.server import Upstream
 
 REQUESTS = [
@@ -23,6 +23,7 @@ REQUESTS = [
     for version in ("2.9.0", "2.9.1")
     for flavour in ("cpu", "cu128")
     for profile in ("full", "build")
+    if not IS_WINDOWS or (flavour, profile) == ("cu128", "full")  # It has no cuts, and one profile.
 ]
 FAULTS = [
     lambda exchange, dice: vars(exchange).update(cut=dice.randint(0, len(exchange.body))),
@@ -71,7 +72,7 @@ def soak(runs, seed, folder):
             ):
                 time.sleep(0.002)
             time.sleep(dice.random() * 0.05)
-            processes[0].send_signal(dice.choice((signal.SIGKILL, signal.SIGINT)))
+            processes[0].send_signal(dice.choice(list(STOPS)))
         for process in processes:
             try:
                 said = process.communicate(timeout=120)[1]
@@ -88,6 +89,7 @@ def soak(runs, seed, folder):
         tally["failed clean runs"] += cli("libtorch", *request, status=None).returncode != 0
         check_published()
     upstream.close()
+    os.chdir(folder.parent)
     return tally
 
 

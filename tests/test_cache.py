@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -11,12 +12,16 @@ from pathlib import Path
 import pytest
 
 from provisioner.store import manifest
+from support.archives import library_path
 from support.builds import assert_runs, snapshot, wait_until
 from support.commands import (
+    IS_WINDOWS,
     PROVISION,
+    REPOSITORY,
     cli,
     error_of,
     json_of,
+    linux_only,
     needs,
     prefix_of,
     require_mount_namespaces,
@@ -42,7 +47,8 @@ def test_list_counts_shared_files_once(prefixes, cache):
     age(prefixes[0], 400)
     listing = json_of("cache", "list")
     old, new = listing["trees"]
-    assert listing["total_bytes"] == int(run("du", "-sB1", "-c", *prefixes).stdout.split()[-2])
+    if not IS_WINDOWS:
+        assert listing["total_bytes"] == int(run("du", "-sB1", "-c", *prefixes).stdout.split()[-2])
     assert (
         old["bytes"] + new["unshared_bytes"] == listing["total_bytes"]
         and new["unshared_bytes"] < new["bytes"] / 2
@@ -54,17 +60,18 @@ def test_verify_finds_damage_and_repair_mends_it_in_place(prefixes, upstream):
     before = [snapshot(prefix) for prefix in prefixes]
     assert cli("cache", "verify").stdout.count(": ok") == 2
     (prefixes[0] / "include/ATen/ATen.h").unlink()
-    (prefixes[0] / "lib/libcudart.so").unlink()
-    shared = prefixes[0] / "lib/libcublas.so.12"
+    for_linker, cublas = "lib/c10.lib" if IS_WINDOWS else "lib/libcudart.so", library_path("cublas")
+    (prefixes[0] / for_linker).unlink()
+    shared = prefixes[0] / cublas
     shared.write_bytes(shared.read_bytes()[::-1])
     os.link(shared, "mine")
     report = json.loads(cli("cache", "verify", "--json", status=1).stdout)["trees"]
     assert report[0]["damage"] == {
         "include/ATen/ATen.h": "missing",
-        "lib/libcudart.so": "missing",
-        "lib/libcublas.so.12": "changed",
+        for_linker: "missing",
+        cublas: "changed",
     }
-    assert report[1]["damage"] == {"lib/libcublas.so.12": "changed"}
+    assert report[1]["damage"] == {cublas: "changed"}
 
     upstream.log.clear()
     cli("cache", "verify", "--repair")
@@ -76,7 +83,7 @@ def test_verify_finds_damage_and_repair_mends_it_in_place(prefixes, upstream):
     }
 
 
-@pytest.mark.parametrize("victim", ["lib/libcudnn_ops.so.9", ".ok", "provision.json"])
+@pytest.mark.parametrize("victim", [library_path("cudnn_ops"), ".ok", "provision.json"])
 def test_what_is_deleted_is_noticed_and_restored(prefixes, victim):
     before = snapshot(prefixes[1])
     (prefixes[1] / victim).unlink()
@@ -141,30 +148,33 @@ def test_prune_ci_leaves_what_the_lock_needs(prefixes):
 def test_prune_beside_a_download_and_a_build_breaks_neither(prefixes, upstream):
     upstream.publish_build("2.10.0", padding=2_000_000, nvidia={"padding": 100_000})
     upstream.fault = times(1, is_bulk, lambda exchange: setattr(exchange, "pause", 0.05))
-    script = 'touch ready; while [ ! -e go ]; do sleep 0.05; done; cat "$LIBTORCH/build-version"'
-    build = start("exec", "--torch", "2.9.1+cu128", "--", "sh", "-c", script)
+    script = """import os; open("ready", "w"); input()
+print(open(os.environ["LIBTORCH"] + "/build-version").read(), end="")"""
+    build = start("exec", "--torch", "2.9.1+cu128", "--", sys.executable, "-c", script, stdin=subprocess.PIPE)
     wait_until(Path("ready").exists)
     download = start("libtorch", "2.10.0+cu128")
     wait_until(lambda: any(map(is_bulk, upstream.log)))
     spared = json_of("cache", "prune", "--max-size", "0", "--force")["spared"]
     assert {Path(entry["path"]).parent.name for entry in spared} == {"prefixes", "downloads", "staging"}
-    Path("go").touch()
-    assert build.communicate()[0] == "2.9.1+cu128\n" and not prefixes[0].exists()
+    assert build.communicate("go\n")[0] == "2.9.1+cu128\n" and not prefixes[0].exists()
     assert download.wait() == 0
     cli("cache", "verify")
 
 
 def test_a_cache_works_at_another_path_with_its_hard_links_lost(prefixes, cache, upstream, tmp_path):
     cli("emit", "env", "2.9.1+cu128")
-    run("tar", "--hard-dereference", "-cf", "cache.tar", "-C", cache, ".")
-    shutil.rmtree(cache)
     (moved := tmp_path / "moved").mkdir()
-    run("tar", "-xf", "cache.tar", "-C", moved)
+    if IS_WINDOWS:
+        shutil.copytree(cache, moved, dirs_exist_ok=True)
+    else:
+        run("tar", "--hard-dereference", "-cf", "cache.tar", "-C", cache, ".")
+        run("tar", "-xf", "cache.tar", "-C", moved)
+    shutil.rmtree(cache)
     os.environ["LIBTORCH_HOME"] = str(moved)
     upstream.log.clear()
     assert_runs("2.9.1+cu128", cuda=True)
     assert (
-        str(cache)
+        cache.as_posix()
         not in Path(cli("emit", "cmake", "2.9.1+cu128").stdout.split('"')[1], "TorchConfig.cmake").read_text()
     )
     cli("cache", "verify")
@@ -192,6 +202,7 @@ def test_a_read_only_cache_serves_its_prefixes_and_hooks(prefixes, cache):
     assert "another --cache-dir" in run(*read_only, "libtorch", "2.9.1+cpu", status=1).stderr
 
 
+@linux_only
 def test_the_umask_is_respected_so_that_a_group_can_share(upstream, cache):
     upstream.publish_build()
     run(*PROVISION, "emit", "env", "2.9.1+cu128", umask=0o002)
@@ -223,7 +234,7 @@ def open_cache(upstream):
         yield prefix
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
+@pytest.mark.skipif(IS_WINDOWS or os.geteuid() != 0, reason="only root can act as a second user")
 def test_a_second_users_use_keeps_a_prefix(open_cache):
     # The first run imports what the second needs, which the other user may not be able to read.
     code = f"""import os, provisioner
@@ -237,6 +248,7 @@ provisioner.provision()"""
     assert len(json_of("cache", "prune", "--older-than", "30d")["removed"]) == 1
 
 
+@linux_only
 def test_a_prefix_whose_use_others_could_not_record_is_spared_once(open_cache):
     (open_cache.parents[1] / "used" / open_cache.name).chmod(0o644)
     assert "was not recorded" in cli("cache", "prune", "--older-than", "30d").stdout
@@ -245,10 +257,11 @@ def test_a_prefix_whose_use_others_could_not_record_is_spared_once(open_cache):
     assert not open_cache.exists()
 
 
-@pytest.mark.parametrize("removal", ["rm -r include", "rm -r include/*", "rm -r share"])
+@pytest.mark.parametrize("removal", ["include", "include/*", "share"])
 def test_a_missing_top_folder_is_restored(prefixes, removal):
     before = snapshot(prefixes[1])
-    run("sh", "-c", removal, cwd=prefixes[1])
+    for folder in list(prefixes[1].glob(removal)):
+        (shutil.rmtree if folder.is_dir() and not folder.is_symlink() else os.unlink)(folder)
     cli("emit", "cflags", "2.9.1+cu128")
     assert snapshot(prefixes[1]) == before
 
@@ -265,6 +278,7 @@ def test_verify_passes_over_a_tree_that_is_pruned_meanwhile(prefixes, monkeypatc
     assert json_of("cache", "verify")["trees"] == []
 
 
+@linux_only
 def test_on_a_full_disk_exec_names_the_path(prefixes, cache):
     result = run(
         "sh",
@@ -284,4 +298,6 @@ def test_ctrl_c_while_the_command_is_imported_gives_no_traceback():
     Path("slow").mkdir()
     handle = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # A background job ignores it.
     Path("slow/click.py").write_text(f"{handle}; signal.raise_signal(signal.SIGINT)")
-    assert run("provision", "list", env={"PYTHONPATH": "slow"}, status=130).stderr == ""
+    command = PROVISION if IS_WINDOWS else ["provision"]  # Under wine the checkout is not installed.
+    path = os.pathsep.join(("slow", str(REPOSITORY)))
+    assert run(*command, "list", env={"PYTHONPATH": path}, status=130).stderr == ""

@@ -1,7 +1,6 @@
 """Kills, races, full disks and file systems with less to offer."""
 
 import errno
-import fcntl
 import os
 import re
 import signal
@@ -14,11 +13,14 @@ import pytest
 import provisioner
 from support.builds import assert_runs, leftovers, wait_until
 from support.commands import (
+    IS_WINDOWS,
     PROVISION,
     REPOSITORY,
+    STOPS,
     cli,
     error_of,
     json_of,
+    linux_only,
     prefix_of,
     require_mount_namespaces,
     run,
@@ -33,25 +35,17 @@ def torch(upstream):
     return upstream.publish_build(padding=3_000_000)
 
 
-@pytest.mark.parametrize(
-    "signal_number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name
-)
+@pytest.mark.parametrize("signal_number", STOPS, ids=lambda number: number.name)
 def test_a_run_that_is_stopped_half_way_is_resumed(torch, upstream, cache, tmp_path, signal_number):
     upstream.fault = times(1, is_bulk, lambda exchange: vars(exchange).update(cut=2_000_000, stall=120))
     (tmp_path / "tmp").mkdir()
-    process = start(
-        "libtorch",
-        env={"TMPDIR": str(tmp_path / "tmp")},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    process = start("libtorch", env={"TMPDIR": str(tmp_path / "tmp")})
     wait_until(
         lambda: any(re.search(rb" 200\d{4}\]", journal.read_bytes()) for journal in cache.rglob("*.journal"))
     )
     process.send_signal(signal_number)
     _, said = process.communicate(timeout=10)
-    assert "Traceback" not in said and process.returncode == (
-        130 if signal_number == signal.SIGINT else -signal_number
-    )
+    assert "Traceback" not in said and process.returncode == (STOPS[signal_number])
     assert not list(cache.rglob(".ok")) and not list((tmp_path / "tmp").iterdir())
 
     assert json_of("libtorch")["downloaded_bytes"] < 1_200_000
@@ -113,8 +107,9 @@ def test_every_file_is_flushed_before_the_prefix_is_published(torch, cache, monk
 
     monkeypatch.setattr(os, "fsync", note)
     prefix = prefix_of()
-    assert {flushed.get(path.stat().st_ino) for path in (prefix, *prefix.rglob("*"))} == {False}
-    assert flushed[prefix.parent.stat().st_ino] is True
+    paths = [path for path in (prefix, *prefix.rglob("*")) if path.is_file() or not IS_WINDOWS]
+    assert {flushed.get(path.stat().st_ino) for path in paths} == {False}
+    assert IS_WINDOWS or flushed[prefix.parent.stat().st_ino] is True  # Windows cannot flush a folder.
 
 
 def test_a_flush_that_fails_publishes_nothing(torch, cache, monkeypatch):
@@ -129,6 +124,8 @@ def test_a_flush_that_fails_publishes_nothing(torch, cache, monkeypatch):
 
 
 def test_without_flock_racing_runs_warn_and_stay_correct(torch, cache, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+
     def unsupported(descriptor, operation):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
@@ -142,6 +139,7 @@ def test_without_flock_racing_runs_warn_and_stay_correct(torch, cache, monkeypat
 
 
 def test_it_works_by_nfs_rules_and_without_hard_links(torch, upstream, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
     flock = fcntl.flock
 
     def as_on_nfs(descriptor, operation):
@@ -167,11 +165,12 @@ def test_a_short_soak():
     )
 
 
+@linux_only
 def test_ctrl_c_ends_a_run_at_once_while_a_page_stalls(torch, upstream):
     upstream.fault = lambda exchange: (
         "/simple/nvidia" in exchange.path and vars(exchange).update(cut=1, stall=120)
     )
-    process = start("libtorch", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = start("libtorch")
     wait_until(lambda: upstream.requests_for("/simple/nvidia"))
     process.send_signal(signal.SIGINT)
     assert process.wait(timeout=10) == 130

@@ -24,9 +24,9 @@ from provisioner.transfer import http, remote_file, sockets
 from provisioner.transfer.part import merged, subtract
 from provisioner.transfer.proxies import is_exempt
 from provisioner.transfer.workers import Workers
-from support.archives import libtorch_zip, noise, torch_wheel
+from support.archives import library_path, libtorch_zip, noise, torch_wheel
 from support.builds import snapshot
-from support.commands import cli, error_of, json_of, prefix_of, run
+from support.commands import cli, error_of, json_of, linux_only, prefix_of, run
 from support.proxy import Tunnel
 from support.server import is_bulk, times
 
@@ -64,7 +64,7 @@ def secure(serve):
 
 
 def assert_correct(*options, padding=3_000_000, **more):
-    assert (prefix_of(*options, **more) / "lib/libtorch_cpu.so").read_bytes().endswith(noise(padding))
+    assert (prefix_of(*options, **more) / library_path("torch_cpu")).read_bytes().endswith(noise(padding))
     cli("cache", "verify")
 
 
@@ -181,7 +181,7 @@ def shifted(exchange):
 
 
 @pytest.mark.usefixtures("small_segments")
-@pytest.mark.parametrize("profile", ["full", "build"])
+@pytest.mark.parametrize("profile", ["full", pytest.param("build", marks=linux_only)])
 @pytest.mark.parametrize(
     "misreport",
     [
@@ -256,13 +256,15 @@ def test_httpcore_passes_on_reads_larger_than_it_asks_for(secure):
     assert 65536 < max(map(len, pieces)) <= sockets.GATHERED_BYTES + 65536
 
 
-@pytest.mark.parametrize("way", ["SSL_CERT_FILE", "PIP_CERT", "pip.conf", "SSL_CERT_DIR"])
+@pytest.mark.parametrize(
+    "way", ["SSL_CERT_FILE", "PIP_CERT", "pip.conf", pytest.param("SSL_CERT_DIR", marks=linux_only)]
+)
 def test_a_private_authority_is_trusted_only_when_named(secure, way):
     assert "SSL_CERT_FILE" in error_of("libtorch")
     Path("pip.conf").write_text("[global]\ncert = authority.pem")
-    Path(run("openssl", "x509", "-hash", "-noout", "-in", "authority.pem").stdout.strip() + ".0").symlink_to(
-        "authority.pem"
-    )
+    if way == "SSL_CERT_DIR":
+        name = run("openssl", "x509", "-hash", "-noout", "-in", "authority.pem").stdout.strip()
+        Path(f"{name}.0").symlink_to("authority.pem")
     variables = {
         "pip.conf": {"PIP_CONFIG_FILE": "pip.conf"},
         "SSL_CERT_DIR": {way: Path.cwd(), "SSL_CERT_FILE": "/nonexistent"},
@@ -410,7 +412,8 @@ def test_two_logins_on_one_host_each_go_to_their_own_index(torch, upstream):
 
 def test_reading_pages_in_threads_leaves_the_warning_filters_alone(upstream, monkeypatch):
     upstream.publish_build()
-    prefix_of("2.9.1+cpu")  # Imports may add filters of their own.
+    upstream.publish(torch_wheel("2.8.0", "cpu"))
+    prefix_of("2.8.0+cpu")  # Imports may add filters of their own.
     filters, parse, seen = warnings.filters, pypi_simple.ProjectPage.from_json_data, []
 
     def watching(*arguments):

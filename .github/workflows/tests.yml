@@ -33,3 +33,22 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - run: bash .ci/run
+
+  windows:
+    runs-on: windows-latest
+    env:
+      LIBTORCH_VERSION: 2.9.1+cpu
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: python -m pip install . torch==2.9.1
+      - run: python hooks/cmake/write_checkpoint.py checkpoint.pt
+      - run: cmake -S hooks/cmake -B build "-DCMAKE_PREFIX_PATH=$(provision libtorch)"
+      # With no --config Visual Studio builds Debug, which must take the release runtime.
+      - run: cmake --build build
+      - run: build/Debug/read_checkpoint.exe checkpoint.pt
+      - run: provision doctor build/Debug/read_checkpoint.exe
+      - run: provision bundle build/Debug/read_checkpoint.exe -o bundle
+      - run: bundle/bin/read_checkpoint.exe checkpoint.pt

@@ -187,9 +187,10 @@ class _PrefixMaker:
 
     def _warn_of_missing_headers(self) -> None:
         needed = ("include/cuda_runtime.h", "include/crt/host_config.h")
-        if (self._tree.root / "include/ATen/cuda").is_dir() and not all(
-            path in self._tree for path in needed
-        ):
+        are_expected = (
+            self._plan.platform.system.gets_cuda_headers and (self._tree.root / "include/ATen/cuda").is_dir()
+        )
+        if are_expected and not all(path in self._tree for path in needed):
             self._warn(
                 "no source had CUDA's headers for this build, so code that includes ATen/cuda needs a toolkit."
             )

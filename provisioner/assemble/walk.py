@@ -134,7 +134,7 @@ def not_self_contained(problem: str) -> Unavailable:
     return Unavailable(
         f"This torch keeps libraries outside its own folder, as conda's and NGC's do, so no prefix that runs "
         f"can be made from it. {problem}.",
-        "To compile against it, pass --profile build. To run programs, name a version in its place.",
+        "To compile against it on Linux, pass --profile build. To run programs, name a version in its place.",
     )
 
 

@@ -96,7 +96,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=sys.getfilesystemencoding(), errors="surrogateescape", newline="\n")
     try:
-        provision(prog_name="provision")
+        provision(prog_name="provision", windows_expand_args=False)  # It would rewrite %NAME% and * in paths.
     finally:
         try:
             sys.stdout.flush()

@@ -36,6 +36,10 @@ class System(NamedTuple):
     def library_suffix(self) -> str:
         return self.library_file.partition("{}")[2]
 
+    @property
+    def gets_cuda_headers(self) -> bool:
+        return "--nvcc" not in self.lacks
+
 
 @dataclass(frozen=True)
 class Platform:

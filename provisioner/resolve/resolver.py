@@ -54,7 +54,7 @@ class Resolver:
         has_pins = cuda.is_cuda or (system.library_projects and pick.offer.artifact.name == "torch")
         if has_pins and (requirements := self._requirements(pick.offer, cuda)) is not None:
             if cuda.is_cuda:
-                for_compiling = not pick.cut_from and "--nvcc" not in system.lacks
+                for_compiling = not pick.cut_from and system.gets_cuda_headers
                 pins = PinResolver(self._catalog, cuda, query.platform)
                 companions = pins.companions(requirements, for_compiling=for_compiling)
             companions = with_libraries(companions, requirements, self._catalog, query.platform)

@@ -16,6 +16,7 @@ from typing import NoReturn
 from urllib.parse import unquote, urlsplit
 
 HAS_SYMLINKS = True
+GETS_AUTHORITIES_ON_DEMAND = False
 SHELL = "sh"
 # Where an environment has its programs, and how their names end.
 SCRIPTS, PROGRAM_SUFFIX = "bin", ""

@@ -22,6 +22,7 @@ from typing import NoReturn, TypeVar
 from urllib.parse import unquote, urlsplit
 
 HAS_SYMLINKS = False  # They need a privilege.
+GETS_AUTHORITIES_ON_DEMAND = True  # So its store may lack one that it would trust.
 SHELL = "powershell"
 SCRIPTS, PROGRAM_SUFFIX = "Scripts", ".exe"
 PIP_FILE = "pip.ini"

@@ -13,6 +13,7 @@ import httpx
 
 from provisioner.errors import ProvisionError
 from provisioner.settings.setup import Access
+from provisioner.system import host
 from provisioner.transfer.proxies import proxy_for
 from provisioner.transfer.sockets import Backend
 from provisioner.urls import shown
@@ -30,10 +31,10 @@ class Routes(httpx.BaseTransport):
         self._guard = threading.Lock()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        scheme, host, port = origin(request.url)
+        scheme, name, port = origin(request.url)
         trusted = {re.sub(r"^\w+://|/.*|[\[\]]", "", entry.lower()) for entry in self._access.trusted_hosts}
-        is_checked = trusted.isdisjoint((host, f"{host}:{port}"))
-        route = proxy_for(scheme, host, port, self._access.proxy), scheme == "https", is_checked
+        is_checked = trusted.isdisjoint((name, f"{name}:{port}"))
+        route = proxy_for(scheme, name, port, self._access.proxy), scheme == "https", is_checked
         with self._guard:
             if route not in self._transports:
                 self._transports[route] = self._transport(*route)
@@ -63,12 +64,17 @@ class Routes(httpx.BaseTransport):
     @cached_property
     def _trust(self) -> ssl.SSLContext:
         """The system's authorities, those of SSL_CERT_FILE and SSL_CERT_DIR, and those that pip is given."""
-        context = ssl.create_default_context()
-        if sys.platform != "linux" or not context.cert_store_stats()["x509_ca"]:
+        context, extras = ssl.create_default_context(), self._access.authorities
+        if host.GETS_AUTHORITIES_ON_DEMAND:
+            context = httpx.create_ssl_context(trust_env=False)  # With the public ones that httpx brings.
+            context.load_default_certs()
+        elif sys.platform == "darwin" or not context.cert_store_stats()["x509_ca"]:
             import truststore  # Knows the stores that this Python's OpenSSL was not built to find.
 
             context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        for extra in dict.fromkeys(self._access.authorities):
+            named = (os.environ.get(name, "") for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"))
+            extras = [*filter(os.path.exists, named), *extras]  # Only on Linux does it read these itself.
+        for extra in dict.fromkeys(extras):
             try:
                 context.load_verify_locations(*((None, extra) if os.path.isdir(extra) else (extra, None)))
             except OSError as error:

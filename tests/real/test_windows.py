@@ -214,6 +214,7 @@ def test_the_suites_tests_of_the_cache_and_the_network_pass(python, monkeypatch)
         dlls.main_program(flavour != "cpu")
     nvidia_wheels("cu128", WINDOWS_TAG)
     files = [windows_path(REPOSITORY / f"tests/test_{name}.py") for name in ("cache", "crashes", "network")]
-    variables = {"PYTHONPATH": windows_path(REPOSITORY), "PROVISION_TEST_DLLS": windows_path("dlls")}
+    (python.parent / "Lib/site-packages/checkout.pth").write_text(windows_path(REPOSITORY))
     options = ("-q", "-p", "no:cacheprovider", "--basetemp", r"C:\t")
-    print(wine(python, "-m", "pytest", *options, *files, env=variables).stdout)
+    variables = {"PROVISION_TEST_DLLS": windows_path("dlls")}
+    print(wine(python, "-m", "pytest", *options, *files, env=variables, timeout=3600).stdout)

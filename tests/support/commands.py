@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -20,6 +21,8 @@ PROVISION = [sys.executable, "-m", "provisioner"]
 IS_WINDOWS = sys.platform == "win32"
 MACHINE = "x86_64" if IS_WINDOWS else os.uname().machine
 PLATFORM = f"{'windows' if IS_WINDOWS else 'linux'}-{MACHINE}"
+# The ways to stop a process, and the status that each gives. On Windows SIGTERM is a kill.
+STOPS = {signal.SIGTERM: 1} if IS_WINDOWS else {signal.SIGKILL: -9, signal.SIGINT: 130, signal.SIGTERM: -15}
 linux_only = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no such thing")
 
 _INHERITED_SETTINGS = re.compile(

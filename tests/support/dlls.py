@@ -11,7 +11,12 @@ from pathlib import Path
 CLANG, LINK = "clang-19", "lld-link-19"
 WARP_SIZE = "?warp_size@cuda@at@@YAHXZ"
 # What is imported from a DLL that is only named, and that wine or Windows really has.
-_REAL = {"KERNEL32.dll": "ExitProcess", "VCRUNTIME140.dll": "memcpy", "WS2_32.dll": "WSAGetLastError"}
+_REAL = {
+    "KERNEL32.dll": "ExitProcess",
+    "ADVAPI32.dll": "SystemFunction036",
+    "VCRUNTIME140.dll": "memcpy",
+    "WS2_32.dll": "WSAGetLastError",
+}
 _EXPORT, _IMPORT = "__declspec(dllexport)", "__declspec(dllimport)"
 HEADER = f"""#ifdef __cplusplus
 extern "C" {{
@@ -26,7 +31,7 @@ extern "C" {{
 MAIN = "int start(void) { ExitProcess(torch_answer() + c10_has_cuda); return 0; }\n"
 _CUDA = f"""{_IMPORT} extern int c10_has_cuda;
 int start(void) {{ return c10_has_cuda = 1; }}
-int warp_size(void) __asm__("{WARP_SIZE}"); {_EXPORT} int warp_size(void) {{ return 32; }}"""
+{_EXPORT} int warp_size(void) __asm__("{WARP_SIZE}"); int warp_size(void) {{ return 32; }}"""
 # By component, each DLL and what it needs, as in the wheels for Linux.
 NVIDIA = {
     "cuda-runtime": {"cudart64_12.dll": ()},

@@ -11,7 +11,8 @@ from support.commands import REPOSITORY, run
 VARIABLES = {
     "WINEDEBUG": "-all",
     # Microsoft's own runtime where there is one, no dialogs, and no WMI, which Python would wait for.
-    "WINEDLLOVERRIDES": "mscoree,mshtml=;winedbg.exe=;wbemprox=;msvcp140,vcruntime140,vcruntime140_1,msvcp140_atomic_wait=n,b",
+    "WINEDLLOVERRIDES": "mscoree,mshtml=;winedbg.exe=;wbemprox=;"
+    "msvcp140,vcruntime140,vcruntime140_1,msvcp140_atomic_wait=n,b",
     "KMP_AFFINITY": "disabled",
 }
 
@@ -69,5 +70,17 @@ def make_rig(folder):
             python / "vcomp140.dll",
         ):
             shutil.copy(library, folder / "wine/drive_c/windows/system32")
+        (folder / "wine/drive_c/windows/system32/bcryptprimitives.dll").write_bytes(_random_numbers())
+        # wine 8 aborts in this function, and shutil does without it.
+        (python / "Lib/site-packages/wine.pth").write_text(
+            "import _winapi; vars(_winapi).pop('CopyFile2', None)"
+        )
         (folder / "ready").touch()
     return python / "python.exe"
+
+
+def _random_numbers():
+    """A DLL of Windows 10 that modules written in Rust import, and that wine 8 lacks."""
+    source = """__declspec(dllimport) unsigned char SystemFunction036(void *, unsigned);
+__declspec(dllexport) int ProcessPrng(void *bytes, unsigned size) { return SystemFunction036(bytes, size) != 0; }"""
+    return dlls.built("bcryptprimitives.dll", (), source, (dlls.import_library("ADVAPI32.dll"),))[0]
