@@ -268,6 +268,14 @@ def test_a_wheel_that_is_built_again_under_its_name_is_never_taken_for_the_old_o
     assert run_bare(build_main("--locked")).startswith("new::")
 
 
+@pytest.mark.parametrize("options", [(), ("--offline",)])
+def test_a_wheel_that_is_built_again_into_find_links_is_never_taken_for_the_old_one(options):
+    Path("provision.toml").write_text('ops = ["vision"]\nfind-links = ["dist"]')
+    for name, given in (("old", ()), ("new", options)):
+        package(members={"vision/_C.so": operators(f"{name}::a() -> int")}).save(Path("dist"))
+        assert run_bare(build_main(*given)).startswith(f"{name}::")
+
+
 def test_the_lock_the_mirror_and_the_cache_commands_know_the_packages(upstream, tmp_path):
     upstream.publish(package(), package("sound"))
     cli("lock")
