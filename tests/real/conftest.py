@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import subprocess
@@ -73,12 +74,15 @@ def python_with(shared_cache, real_environment):
 
     def make(version=None, *packages):
         folder = shared_cache / "-".join(("environment", str(version), *packages))
-        if not (folder / "ready").exists():
-            run("uv", "venv", "--clear", "--seed", "--python", sys.executable, folder)
-            if version:
-                wanted = ("numpy", "pytest", f"torch=={version}", *packages)
-                run("uv", "pip", "install", "--no-cache", "--python", folder, *wanted)
-            (folder / "ready").touch()
+        shared_cache.mkdir(parents=True, exist_ok=True)
+        with open(f"{folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # CI's two workers share the cache.
+            if not (folder / "ready").exists():
+                run("uv", "venv", "--clear", "--seed", "--python", sys.executable, folder)
+                if version:
+                    wanted = ("numpy", "pytest", f"torch=={version}", *packages)
+                    run("uv", "pip", "install", "--no-cache", "--python", folder, *wanted)
+                (folder / "ready").touch()
         return folder / "bin/python"
 
     return make
