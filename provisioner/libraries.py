@@ -9,7 +9,7 @@ from provisioner import dlls
 
 # In link order.
 TORCH = ("torch", "torch_cpu", "torch_cuda", "c10", "c10_cuda")
-DRIVER = frozenset({"cuda", "nvidia-ml", "nvcuda", "nvml"})
+DRIVER, DRIVER_DLLS = frozenset({"cuda", "nvidia-ml"}), frozenset({"nvcuda", "nvml"})
 GLIBC = frozenset({"c", "m", "mvec", "dl", "rt", "pthread", "util", "resolv", "anl", "nsl"})
 # GCC's runtime less libgomp, which torch brings; 2.16's unused libgfortran asks for libquadmath. cuDNN needs zlib.
 OTHER_SYSTEM = frozenset({"stdc++", "gcc_s", "atomic", "quadmath", "z"})
@@ -100,7 +100,7 @@ def is_system(filename: str) -> bool:
 
 
 def is_driver(filename: str) -> bool:
-    return stem(filename) in DRIVER
+    return stem(filename) in (DRIVER_DLLS if dlls.stem(filename) else DRIVER)
 
 
 def is_plugin(filename: str) -> bool:

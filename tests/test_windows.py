@@ -131,6 +131,7 @@ def test_mingws_cxx_and_a_debug_build_under_another_name_are_refused(upstream):
         "MinGW's C++" in error_of("emit", "cmake", env={"CXX": "x86_64-w64-mingw32-g++"}, status=2)
         and not upstream.log
     )
+    assert "MinGW's C++" in error_of("exec", "true", env={"CXX": "x86_64-w64-mingw32-g++"}, status=2)
     debug = libtorch_zip("2.9.1", "cpu", platform=WINDOWS_TAG, more_needs=("ucrtbased.dll",))
     assert "is a debug build" in error_of("libtorch", "--archive", debug.save(Path.cwd()), status=2)
 
@@ -239,6 +240,91 @@ def test_the_tutorials_line_works_under_an_old_policy_and_stops_for_a_static_run
     assert "needs the release DLL" in " ".join(said.stderr.split())
 
 
+def project(text, prefix, *, minimum="3.24", inner="", status=0):
+    """Configures a debug build. It has the sources main.cpp and helper.cpp, and the folder inner."""
+    write("kernel32.lib", dlls.import_library("KERNEL32.dll"))
+    release = "#ifdef _DEBUG\n#error\n#endif\n"
+    write("main.cpp", f'{release}{dlls.HEADER}extern "C" {dlls.MAIN}'.encode())
+    write("helper.cpp", f"{release}__declspec(dllexport) int help() {{ return 1; }}".encode())
+    write("inner/CMakeLists.txt", inner.encode())
+    write("CMakeLists.txt", f"cmake_minimum_required(VERSION {minimum})\nproject(app CXX)\n{text}".encode())
+    options = [
+        f"-DCMAKE_CXX_STANDARD_LIBRARIES={Path('kernel32.lib').absolute()}",
+        "-DCMAKE_BUILD_TYPE=Debug",
+    ]
+    options += [f"-DCMAKE_PREFIX_PATH={prefix}", *cross_cmake(Path.cwd())]
+    return " ".join(run("cmake", "-B", "build", *options, status=status).stderr.split())
+
+
+FIND = "find_package(Torch REQUIRED)\n"
+PROGRAM = "add_executable(main main.cpp)\ntarget_link_libraries(main {})\n"
+
+
+@needs("cmake", "llvm-rc-19")
+def test_cmake_copies_the_dlls_and_keeps_cuda_however_torch_is_linked():
+    ways = {
+        "by_configuration": "debug torch optimized torch",
+        "by_condition": "$<$<BOOL:ON>:${TORCH_LIBRARIES}>",
+        "whole": "$<LINK_LIBRARY:WHOLE_ARCHIVE,static>",
+        "by_path": " ".join(
+            f"${{TORCH_INSTALL_PREFIX}}/lib/{name}.lib" for name in ("torch", "torch_cpu", "c10")
+        ),
+    }
+    text = FIND + "add_library(static STATIC helper.cpp)\ntarget_link_libraries(static PUBLIC torch)\n"
+    text += "add_library(shared SHARED helper.cpp)\ntarget_link_libraries(shared PRIVATE torch)\n"
+    text += 'file(WRITE ${CMAKE_BINARY_DIR}/plain.cpp [[extern "C" int start() { return 0; }]])\n'
+    for name, items in {**ways, "through_a_dll": "shared", "without": ""}.items():
+        text += f"set(CMAKE_RUNTIME_OUTPUT_DIRECTORY {name})\n"
+        text += f"add_executable({name} {'main' if name in ways else '${CMAKE_BINARY_DIR}/plain'}.cpp)\n"
+        text += f"target_link_libraries({name} {items})\n"
+    project(text, prefix := prefix_of("2.8.0+cu128"))
+    run("cmake", "--build", "build")
+    for name in ways:
+        assert "torch_cuda.dll" in read_pe(Path(f"build/{name}/{name}.exe")).needed, name
+    for name in (*ways, "through_a_dll"):
+        assert dlls_in(f"build/{name}") == dlls_in(prefix / "lib"), name
+    assert not dlls_in("build/without")
+
+
+@needs("cmake", "llvm-rc-19")
+def test_cmake_replaces_only_its_own_copies():
+    shutil.copytree(prefix_of("2.8.0+cu128"), "vendored")
+    project(FIND + PROGRAM.format("torch"), Path("vendored").absolute())
+    shutil.copy("vendored/lib/c10.dll", "build")  # As the tutorial's own step does.
+    write("build/cudart64_12.dll", b"the project's")
+    said = run("cmake", "--build", "build", status=1).stdout
+    assert "has its own cudart64_12.dll, and" in " ".join(said.split())
+    assert Path("build/cudart64_12.dll").read_bytes() == b"the project's"
+    Path("build/cudart64_12.dll").unlink()
+    run("cmake", "--build", "build")
+
+    shutil.rmtree("vendored")
+    shutil.copytree(prefix_of("2.9.1+cpu"), "vendored")
+    run("cmake", "build")
+    run("cmake", "--build", "build")
+    assert dlls_in("build") == TORCH and faults("build/main.exe") == []
+
+
+@needs("cmake", "llvm-rc-19")
+def test_old_policies_get_the_release_runtime_in_folders_that_come_before_torch_or_above_it():
+    text = "add_library(first STATIC helper.cpp)\nadd_subdirectory(inner)\n" + PROGRAM.format("first second")
+    inner = FIND + "add_library(second STATIC ../helper.cpp)\ntarget_link_libraries(second PUBLIC torch)"
+    project(text, prefix_of(), minimum="3.10", inner=inner)
+    run("cmake", "--build", "build")
+    assert faults("build/main.exe") == []
+
+
+@needs("cmake", "llvm-rc-19")
+def test_cmake_stops_for_another_runtime_wherever_the_program_would_get_it():
+    text = FIND + "add_library(helper STATIC helper.cpp)\n" + PROGRAM.format("torch helper")
+    for line, blamed in (
+        ("target_compile_options(helper INTERFACE /MDd)", "main"),
+        ("set_property(TARGET main PROPERTY COMPILE_FLAGS /MTd)", "main"),
+        ("set_property(TARGET helper PROPERTY MSVC_RUNTIME_LIBRARY MultiThreadedDebug)", "helper"),
+    ):
+        assert f"{blamed} asks for a debug or static runtime" in project(text + line, prefix_of(), status=1)
+
+
 def test_cargo_gets_the_windows_prefix_for_that_target_and_its_dlls_beside_every_program():
     del os.environ["PROVISION_PLATFORM"]
     os.environ.update(
@@ -250,6 +336,27 @@ def test_cargo_gets_the_windows_prefix_for_that_target_and_its_dlls_beside_every
     cli("emit", "cargo", "2.9.1+cpu")
     assert [dlls_in(f"target/debug/{folder}") for folder in (".", "deps", "examples")] == [TORCH] * 3
     assert os.stat("target/debug/c10.dll").st_nlink == 3
+
+    # Each set of features runs the hook for itself, and the copies keep their old times.
+    receipt = Path("target/debug/provision-dlls.txt").absolute()
+    os.utime(receipt, (1, 1))
+    assert f"rerun-if-changed={receipt}\n" in cli("emit", "cargo", "2.9.1+cpu").stdout
+    assert receipt.stat().st_mtime == 1
+    cli("emit", "cargo", "2.8.0+cu128")
+    assert receipt.stat().st_mtime > 1
+
+    Path("target/debug/cudart64_12.dll").unlink()
+    write("target/debug/cudart64_12.dll", b"the project's")
+    assert "has its own cudart64_12.dll" in error_of("emit", "cargo", "2.8.0+cu128")
+    assert Path("target/debug/cudart64_12.dll").read_bytes() == b"the project's"
+
+
+@pytest.mark.parametrize(
+    "target", ["aarch64-pc-windows-msvc", "i686-pc-windows-msvc", "i686-unknown-linux-gnu"]
+)
+def test_a_cargo_target_that_has_no_libtorch_is_refused(upstream, target):
+    del os.environ["PROVISION_PLATFORM"]
+    assert target in error_of("emit", "cargo", env={"TARGET": target}, status=2) and not upstream.log
 
 
 def test_a_path_stays_text_for_powershell_and_cmd_or_is_refused():
@@ -284,6 +391,52 @@ def test_doctor_names_each_fault_of_a_program():
         "debug-runtime"
     }
     assert [kind for kind, _ in faults(beside(cuda, dlls.main_program(), "cuda"))] == ["cuda-dropped"]
+
+
+def test_a_delayed_dll_may_be_missing_only_if_nothing_needs_it_at_the_start():
+    program = beside(prefix_of(), dlls.main_program(needed=("bar.dll",), delayed=("foo.dll",)))
+    write("app/bar.dll", dlls.built("bar.dll", ("foo.dll",))[0])
+    assert faults(program) == [("missing-library", "foo.dll, which bar.dll needs, is not found.")]
+    assert "foo.dll, which bar.dll needs" in error_of("bundle", program, "-o", "out")
+
+    write("app/bar.dll", dlls.built("bar.dll")[0])
+    write("app/foo.dll", dlls.built("foo.dll", ("optional.dll",))[0])
+    assert faults(program) == [] and "only at the first call" in cli("bundle", program, "-o", "out").stderr
+    assert "optional.dll, which foo.dll needs" in faults(program, "app/foo.dll")[0][1]
+
+
+def test_a_forwarded_function_is_followed():
+    program = beside(prefix_of(), dlls.main_program(needed=("shim.dll",)))
+    write("app/shim.dll", dlls.built("forwarder.dll", more_options=("/export:shim_dll=far.far_dll",))[0])
+    assert faults(program) == [("missing-library", "far.dll, which main.exe needs, is not found.")]
+    write("app/far.dll", dlls.built("other.dll")[0])
+    assert "needs far_dll, which" in faults(program)[0][1]
+    write("app/far.dll", dlls.built("far.dll")[0])
+    assert faults(program) == []
+    assert "cannot start without far.dll" in error_of(
+        "bundle", program, "-o", "out", "--exclude", "far", status=2
+    )
+
+
+def test_a_library_may_have_any_name():
+    names = ("engine.ocx", "my lib.dll", "cuda.dll")
+    program = beside(prefix_of(), dlls.main_program(needed=names))
+    assert sorted(message.partition(",")[0] for _, message in faults(program)) == sorted(names)
+    for name in names:
+        write(f"app/{name}", dlls.built(name, source="__declspec(dllexport) int a\u00e9;")[0])
+    cli("bundle", program, "-o", "out")
+    assert set(os.listdir("out/bin")) == {"main.exe", *TORCH, *names} and faults("out/bin/main.exe") == []
+
+
+def test_a_bundle_refuses_two_dlls_of_one_name_and_can_leave_one_to_the_target():
+    program = beside(prefix_of(), dlls.main_program(needed=("camera.dll",)))
+    assert "pass --exclude camera.dll" in error_of("bundle", program, "-o", "out")
+    command = ("bundle", program, write("more/plugin.dll", dlls.built("plugin.dll")[0]), "-o", "out")
+    for folder in ("app", "more"):
+        write(f"{folder}/uv.dll", dlls.built("uv.dll")[0])
+    assert "camera.dll" in json_of(*command, "--exclude", "camera.dll")["system_libraries"]
+    write("more/uv.dll", dlls.built("other.dll")[0])
+    assert "would both be bin/uv.dll" in error_of(*command, "--exclude", "camera.dll", status=2)
 
 
 def test_a_bundle_takes_the_dlls_beside_the_program_or_else_the_settings_prefix():

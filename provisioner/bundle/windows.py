@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -50,11 +51,18 @@ def gather_dlls(
     for process in processes:
         for path in set(binaries) - set(programs):
             process.open(path)
-        for fault in cannot_start(process, cache):
-            if fault.fix:
-                raise ProvisionError(fault.message, "See `provision doctor` for it. " + fault.fix)
-            contents.warnings.append(fault.message)
     nodes = [node for process in processes for node in process.nodes]
+    found += [node.path for node in nodes if node.path]  # Not every library's name ends in .dll.
+    absent = {node.name.lower() for node in nodes if not node.path and not dlls.is_contract(node.name)}
+    faults = [fault for process in processes for fault in cannot_start(process, cache)]
+    foreign_names = {fault.absent for fault in faults if fault.absent}
+    dropped = _matching("--exclude", exclude, {path.name.lower() for path in found} | foreign_names)
+    for fault in (fault for fault in faults if fault.absent not in dropped):
+        if fault.fix:
+            leave = f" If every target machine has it, pass --exclude {fault.absent}." if fault.absent else ""
+            raise ProvisionError(fault.message, f"See `provision doctor` for it. {fault.fix}{leave}")
+        contents.warnings.append(fault.message)
+    dropped -= foreign_names
     if not any(libraries.is_torch(node.name) for node in nodes):
         raise ProvisionError(
             f"{programs[0].name} does not load libtorch.", "Link it with `provision emit ldflags`."
@@ -62,9 +70,7 @@ def gather_dlls(
 
     needed = {node.name.lower() for node in nodes}
     needed |= {name for node in nodes for name in libraries.always_opened_by(node.name)}
-    absent = {node.name.lower() for node in nodes if not node.path and not dlls.is_contract(node.name)}
     carried = [_from_host(name) for name in sorted(_matching("--include", include, absent))]
-    dropped = _matching("--exclude", exclude, {path.name.lower() for path in found})
     if dropped & needed:
         raise UsageError(
             f"It cannot start without {min(dropped & needed)}.", "Exclude only DLLs that nothing imports."
@@ -86,17 +92,26 @@ def gather_dlls(
     origins = prefixes_with(
         [path for path in kept if prefix and (prefix / "lib" / path.name).exists()], cache
     )
-    names: dict[str, Path] = {}
-    for path in kept:
-        first = names.setdefault(path.name.lower(), path)
+    for path in _one_of_each_name(kept):
         if prefix and (path.parent == prefix / "lib" or prefix in origins.get(path, ())):
-            if first == path:
-                contents.vendor[f"bin/{path.name}"] = prefix / "lib" / path.name
+            contents.vendor[f"bin/{path.name}"] = prefix / "lib" / path.name
         else:
-            add_file(contents.verbatim, f"bin/{first.name}", path)
+            contents.verbatim[f"bin/{path.name}"] = path
     for path in (path for path in files if path not in binaries):
         add_file(contents.verbatim, f"models/{path.name}", path)
     return contents
+
+
+def _one_of_each_name(files: list[Path]) -> list[Path]:
+    by_name: dict[str, Path] = {}
+    for path in files:
+        first = by_name.setdefault(path.name.lower(), path)
+        if not first.samefile(path) and not filecmp.cmp(first, path, shallow=False):
+            raise UsageError(
+                f"{first} and {path} differ, and would both be bin/{first.name}.",
+                "Windows loads one DLL of a name, so remove or rename one of them.",
+            )
+    return list(by_name.values())
 
 
 def _matching(option: str, patterns: Sequence[str], names: set[str]) -> set[str]:

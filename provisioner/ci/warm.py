@@ -36,7 +36,7 @@ class Entry:
 def entries(given: Mapping[str, Any]) -> Iterator[Entry]:
     every = list(_entries(given))
     platforms = [Query(entry.settings).platform for entry in every]
-    if len(set(platforms)) == 1:
+    if len(set(platforms)) == 1 or not any(map(offered.can_unpack, platforms)):
         yield from every
         return
     # Of several platforms, each gets what is offered for it, if this host can make that at all.

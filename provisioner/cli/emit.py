@@ -76,12 +76,10 @@ def emit_command(
     if our_source is not None:
         raise UsageError("--from is for the format bootstrap.", "Leave it out.")
     settings = load_settings(with_version(given, version))
-    if (
-        format_name == "cargo"
-        and not settings.platform
-        and os.environ.get("TARGET", "").startswith("x86_64-pc-windows")
-    ):
-        settings = load_settings({**with_version(given, version), "platform": "windows-x86_64"})
+    if format_name == "cargo" and not settings.platform:
+        target = formats.cargo_target()
+        if target not in (None, Query(settings).platform):
+            settings = load_settings({**with_version(given, version), "platform": str(target)})
     platform = Query(settings).platform
     if format_name in _TEXT_FORMATS:
         offered.require("This format", platform)
@@ -141,6 +139,7 @@ def exec_command(command: tuple[str, ...], **given: Any) -> None:
     from provisioner.toolchain.variables import applied
 
     settings = load_settings(given)
+    offered.require_compiler(Query(settings).platform)
     with terminal() as reporter, ExitStack() as locks:
         flags = _provision(settings, reporter, to_compile=True).flags
         _warn_of_compiler(flags, reporter)

@@ -25,7 +25,7 @@ def examine_program(files: list[Path], cache: Cache) -> tuple[Node, list[Finding
             raise UsageError(f"{path} is a program, and only the first file may be one.", "Name one program.")
     return process.root, [
         *findings,
-        *(Finding(*fault) for fault in cannot_start(process, cache)),
+        *(Finding(fault.kind, fault.message, fault.fix) for fault in cannot_start(process, cache)),
         *_notes(process),
     ]
 

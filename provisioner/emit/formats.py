@@ -10,6 +10,8 @@ from pathlib import Path
 from provisioner import libraries
 from provisioner.emit import quoting
 from provisioner.emit.flags import BuildFlags, refuse_to_link_stubs
+from provisioner.errors import UsageError
+from provisioner.model.platform import PLATFORMS, SYSTEMS, Platform
 from provisioner.system import host
 
 
@@ -28,6 +30,20 @@ def cargo(flags: BuildFlags, variables: Iterable[str], files: list[Path]) -> str
     watched += [] if flags.family.has_rpath else _dlls_for_cargo(flags)
     directives += [f"rerun-if-changed={path}" for path in watched]
     return "\n".join(f"cargo:{quoting.one_line('Cargo', directive)}" for directive in directives)
+
+
+def cargo_target() -> Platform | None:
+    """What Cargo builds for. None outside Cargo, where TARGET may be anything."""
+    processor, *words = (target := os.environ.get("TARGET", "")).split("-")
+    system = next((each for each in SYSTEMS.values() if each.python_names[2].lower() in words), None)
+    for platform in PLATFORMS.values():
+        if (platform.system, platform.processor.name) == (system, processor):
+            return platform
+    if system and len(words) > 1:
+        raise UsageError(
+            f"There is no libtorch for Cargo's target {target}.", f"Build for one of {', '.join(PLATFORMS)}."
+        )
+    return None
 
 
 def _dlls_for_cargo(flags: BuildFlags) -> list[Path]:

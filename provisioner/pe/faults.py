@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from provisioner import dlls, libraries
 from provisioner.pe.loader import NOT_FOUND, SYSTEM, Node, Process
-from provisioner.pe.reader import exports_of
 from provisioner.store.cache import Cache
 from provisioner.store.manifest import measure, read_manifest
 
@@ -24,6 +23,7 @@ class Fault(NamedTuple):
     kind: str
     message: str
     fix: str | None  # None where it starts all the same.
+    absent: str | None = None  # The DLL, in lower case, if it is one that another machine may have.
 
 
 def cannot_start(process: Process, cache: Cache) -> Iterator[Fault]:
@@ -64,29 +64,27 @@ def prefixes_with(files: list[Path], cache: Cache) -> dict[Path, set[Path]]:
 
 
 def _missing(process: Process) -> Iterator[Fault]:
+    required = process.required()
     for node in process.nodes:
         if node.damage:
             yield Fault("missing-library", f"{node.name} cannot be loaded. {node.damage}", _COPY_AGAIN)
         if node.route != NOT_FOUND or not node.parent or libraries.is_driver(node.name):
             continue
-        problem = f"{node.name}, which {node.parent.name} needs, is not found."
+        importer = required.get(node, node.parent)
+        problem = f"{node.name}, which {importer.name} needs, is not found."
         if dlls.is_runtime(node.name):
             yield from [Fault("missing-runtime", problem, INSTALL_RUNTIME)] * process.is_on_windows
         elif dlls.is_debug_runtime(node.name):
             yield Fault(
                 "debug-runtime", f"{problem} It comes only with Visual Studio.", "Compile it with /MD."
             )
-        elif (
-            node.parent.pe
-            and node.name in node.parent.pe.delayed
-            and not libraries.comes_with_torch(node.name)
-        ):
-            yield Fault("missing-library", f"{problem} It is loaded only at the first call.", None)
+        elif libraries.comes_with_torch(node.name):
+            yield Fault("missing-library", problem, _COPY_AGAIN)
+        elif node in required:
+            fix = _COPY_AGAIN if libraries.comes_with_torch(importer.name) else "Put it beside the program."
+            yield Fault("missing-library", problem, fix, node.name.lower())
         else:
-            is_vendors = libraries.comes_with_torch(node.name) or node.parent is not process.root
-            yield Fault(
-                "missing-library", problem, _COPY_AGAIN if is_vendors else "Put it beside the program."
-            )
+            yield Fault("missing-library", f"{problem} It is loaded only at the first call.", None)
     # These are opened by name as the program runs, so no import shows them.
     for node in process.nodes:
         for name in libraries.always_opened_by(node.name) if node.path else ():
@@ -95,21 +93,12 @@ def _missing(process: Process) -> Iterator[Fault]:
 
 
 def _missing_functions(process: Process) -> Iterator[Fault]:
-    for provider in process.nodes[1:]:
-        is_judged = provider.pe or (provider.route == SYSTEM and dlls.is_runtime(provider.name))
-        if not provider.path or not is_judged:
-            continue
-        exports = exports_of(provider.path)
-        for node in process.nodes:
-            tables = (node.pe.imports, node.pe.delayed) if node.pe else ()
-            wanted = (
-                each
-                for table in tables
-                for name in table
-                if name.lower() == provider.name.lower()
-                for each in table[name]
-            )
-            if lacking := [each for each in wanted if each not in exports]:
+    for node in process.nodes:
+        for provider, functions, _ in node.imports:
+            is_judged = provider.pe or (provider.route == SYSTEM and dlls.is_runtime(provider.name))
+            if not provider.path or not is_judged:
+                continue
+            if lacking := [each for each in functions if each not in provider.exports]:
                 message = f"{node.name} needs {lacking[0]}, which {provider.path} lacks."
                 if libraries.comes_with_torch(provider.name):
                     yield Fault("missing-symbol", f"{message} That DLL is from another torch.", _COPY_AGAIN)

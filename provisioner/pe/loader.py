@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from provisioner import dlls
 from provisioner.errors import IntegrityError
-from provisioner.pe.reader import Pe, read_pe
+from provisioner.pe.reader import Function, Pe, exports_of, read_pe
 
 BESIDE, SYSTEM, ON_PATH, NOT_FOUND = (
     "the program's folder",
@@ -32,6 +34,17 @@ class Node:
     parent: Node | None = None
     opened: bool = False  # as the program runs, and not as it starts
     children: list[Node] = field(default_factory=list)
+    imports: list[Import] = field(default_factory=list)
+
+    @cached_property
+    def exports(self) -> dict[Function, tuple[str, Function] | None]:
+        return exports_of(self.path) if self.path else {}
+
+
+class Import(NamedTuple):
+    provider: Node
+    functions: tuple[Function, ...]
+    is_delayed: bool
 
 
 class Process:
@@ -51,15 +64,25 @@ class Process:
             for folder in folders
         ]
         self._listings: dict[Path, dict[str, Path]] = {}
+        self._given = [self.root]
         self._load_needs(0)
 
     def open(self, path: Path) -> Node:
         first_new = len(self.nodes)
-        node = self._by_name.get(path.name.lower()) or self._add(
-            self.root, path.name, (path, "given"), opened=True
-        )
+        node = self.loaded_as(path.name) or self._add(self.root, path.name, (path, "given"))
+        self._given.append(node)
         self._load_needs(first_new)
         return node
+
+    def required(self, starts: Sequence[Node] = ()) -> dict[Node, Node]:
+        """Without these the given files cannot be loaded at all. Each has a file that imports it."""
+        pending, importers = list(starts or self._given), {}
+        for node in pending:  # The list grows as it is walked.
+            for each in node.imports:
+                if not each.is_delayed and each.provider not in importers:
+                    importers[each.provider] = node
+                    pending.append(each.provider)
+        return importers
 
     def loaded_as(self, name: str) -> Node | None:
         return self._by_name.get(name.lower())
@@ -76,25 +99,30 @@ class Process:
     def _load_needs(self, position: int) -> None:
         while position < len(self.nodes):  # The list grows as it is walked.
             node, position = self.nodes[position], position + 1
-            if not node.pe or node.route == SYSTEM:
-                continue
-            for name in (*node.pe.imports, *node.pe.delayed):
-                is_late = node.opened or name not in node.pe.imports
-                if known := self.loaded_as(name):
-                    known.opened = known.opened and is_late
-                elif dlls.is_contract(name):
-                    self._add(node, name, None, opened=is_late).route = SYSTEM
-                else:
-                    found = next(self.search(name), None)
-                    new = self._add(node, name, found, opened=is_late)
-                    new.route = (
-                        SYSTEM
-                        if not found and not self.is_on_windows and dlls.is_windows_own(name)
-                        else new.route
-                    )
+            for is_delayed, table in enumerate((node.pe.imports, node.pe.delayed) if node.pe else ()):
+                for name, functions in table.items():
+                    self._import(node, name, functions, is_delayed=bool(is_delayed))
+        at_start = self.required([self.root])
+        for node in self.nodes[1:]:
+            node.opened = node not in at_start
 
-    def _add(self, parent: Node, name: str, found: tuple[Path, str] | None, *, opened: bool) -> Node:
-        node = self._by_name[name.lower()] = Node(name, parent=parent, opened=opened)
+    def _import(self, node: Node, name: str, functions: tuple[Function, ...], *, is_delayed: bool) -> None:
+        provider = self.loaded_as(name) or self._find(node, name)
+        if (new := Import(provider, functions, is_delayed)) in node.imports:
+            return  # Forwarders can go round.
+        node.imports.append(new)
+        for library, function in filter(None, map(provider.exports.get, functions)) if provider.pe else ():
+            self._import(node, library, (function,), is_delayed=is_delayed)
+
+    def _find(self, parent: Node, name: str) -> Node:
+        found = None if dlls.is_contract(name) else next(self.search(name), None)
+        node = self._add(parent, name, found)
+        if not found and (dlls.is_contract(name) or (not self.is_on_windows and dlls.is_windows_own(name))):
+            node.route = SYSTEM
+        return node
+
+    def _add(self, parent: Node, name: str, found: tuple[Path, str] | None) -> Node:
+        node = self._by_name[name.lower()] = Node(name, parent=parent)
         self.nodes.append(node)
         parent.children.append(node)
         if found:

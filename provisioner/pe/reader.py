@@ -16,6 +16,8 @@ from provisioner.errors import IntegrityError
 # pefile passes over what is beyond its limits, and torch's DLLs have tens of thousands of long names.
 _SYMBOLS = pefile.MAX_IMPORT_SYMBOLS = 1 << 18
 pefile.MAX_IMPORT_NAME_LENGTH = pefile.MAX_SYMBOL_NAME_LENGTH = 4096
+# It also takes a space or an accent in a name for damage, and reads no further. Windows takes both.
+pefile.allowed_filename = pefile.allowed_function_name = bytes(range(32, 256))
 _EXPORTS, _IMPORTS, _DELAYED = 0, 1, 13
 
 Function = str | int  # by its name or its ordinal
@@ -49,18 +51,35 @@ def read_pe(path: Path) -> Pe:
         tables: list[dict[str, tuple[Function, ...]]] = [{}, {}]
         for table, kind in zip(tables, ("IMPORT", "DELAY_IMPORT"), strict=True):
             for entry in getattr(file, f"DIRECTORY_ENTRY_{kind}", ()):
-                name = entry.dll.decode(errors="replace")
+                name = _text(entry.dll)
                 functions = (
-                    each.ordinal if each.import_by_ordinal else each.name.decode() for each in entry.imports
+                    each.ordinal if each.import_by_ordinal else _text(each.name) for each in entry.imports
                 )
                 table[name] = (*table.get(name, ()), *functions)
         return Pe(file.FILE_HEADER.Machine, not file.is_dll(), *tables)
 
 
-def exports_of(path: Path) -> set[Function]:
+def exports_of(path: Path) -> dict[Function, tuple[str, Function] | None]:
+    """Each with the DLL and function that it is forwarded to, if it is."""
     with _reading(path, _EXPORTS) as file:
-        symbols = file.DIRECTORY_ENTRY_EXPORT.symbols if hasattr(file, "DIRECTORY_ENTRY_EXPORT") else ()
-        return {each.ordinal for each in symbols} | {each.name.decode() for each in symbols if each.name}
+        exports: dict[Function, tuple[str, Function] | None] = {}
+        for each in file.DIRECTORY_ENTRY_EXPORT.symbols if hasattr(file, "DIRECTORY_ENTRY_EXPORT") else ():
+            exports[each.ordinal] = _forwarded(_text(each.forwarder)) if each.forwarder else None
+            if each.name:
+                exports[_text(each.name)] = exports[each.ordinal]
+        return exports
+
+
+def _forwarded(text: str) -> tuple[str, Function]:
+    """From "other.function" or "other.#7"."""
+    library, _, function = text.rpartition(".")
+    return library if "." in library else f"{library}.dll", (
+        int(function[1:]) if function.startswith("#") else function
+    )
+
+
+def _text(name: bytes) -> str:
+    return name.decode(errors="replace")
 
 
 @contextmanager

@@ -47,9 +47,9 @@ def _marker(name):
 
 
 @cache
-def built(name, needed=(), source="", linked=()):
+def built(name, needed=(), source="", linked=(), more_options=()):
     """The file and its import library. It imports from each of `needed`, and may call the `linked` libraries."""
-    key = re.sub(r"\W", "_", name) + f"-{zlib.crc32(ascii((needed, source)).encode())}"
+    key = re.sub(r"\W", "_", name) + f"-{zlib.crc32(ascii((needed, source, more_options)).encode())}"
     if (folder := os.environ.get("PROVISION_TEST_DLLS")) and Path(folder, key).exists():
         return Path(folder, key).read_bytes(), Path(folder, f"{key}.lib").read_bytes()
     with tempfile.TemporaryDirectory() as scratch:
@@ -60,7 +60,8 @@ def built(name, needed=(), source="", linked=()):
         Path(scratch, "code.c").write_text(f"{_EXPORT} int {_marker(name)}(void) {{ return 1; }}\n{source}")
         run(CLANG, "--target=x86_64-pc-windows-msvc", "-c", "code.c")
         options = ["/entry:start" if "start(" in source else "/noentry"]
-        options += ["/dll"] if name.lower().endswith(".dll") else ["/subsystem:console"]
+        options += ["/subsystem:console"] if name.endswith(".exe") else ["/dll"]
+        options += more_options
         for number, library in enumerate((*map(import_library, needed), *linked)):
             Path(scratch, f"{number}.lib").write_bytes(library)
             options.append(f"{number}.lib")
@@ -76,7 +77,7 @@ def built(name, needed=(), source="", linked=()):
 @cache
 def import_library(name):
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "a.def").write_text(f"LIBRARY {name}\nEXPORTS\n{_marker(name)}\n")
+        Path(scratch, "a.def").write_text(f'LIBRARY "{name}"\nEXPORTS\n{_marker(name)}\n')
         subprocess.run([LINK, "/lib", "/def:a.def", "/machine:x64", "/out:a.lib"], cwd=scratch, check=True)
         return Path(scratch, "a.lib").read_bytes()
 
@@ -103,11 +104,13 @@ def torch_dlls(is_cuda, *, more_needs=(), answer="torch_answer"):
     return files
 
 
-def main_program(is_cuda=False, needed=()):
+def main_program(is_cuda=False, needed=(), delayed=()):
     """It exits with 42, or with 43 if CUDA is loaded."""
     torch = torch_dlls(is_cuda)
-    needs = ("KERNEL32.dll", *["torch_cuda.dll"] * is_cuda, *needed)
-    return built("main.exe", needs, HEADER + MAIN, (torch["c10"][1], torch["torch_cpu"][1]))[0]
+    needs = ("KERNEL32.dll", *["torch_cuda.dll"] * is_cuda, *delayed, *needed)
+    source = HEADER + MAIN + "void __delayLoadHelper2(void) {}" * bool(delayed)
+    options = tuple(f"/delayload:{name}" for name in delayed)
+    return built("main.exe", needs, source, (torch["c10"][1], torch["torch_cpu"][1]), options)[0]
 
 
 def libtorch_files(version, flavour, padding=b"", **options):

@@ -28,6 +28,7 @@ def cross_cmake(folder):
         *(f"-DCMAKE_LINKER={shutil.which(dlls.LINK)}", "-DCMAKE_RC_COMPILER=llvm-rc-19"),
         *(f"-DCMAKE_AR={shutil.which('llvm-lib-19')}", "-DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY"),
         "-DCMAKE_EXE_LINKER_FLAGS=/nodefaultlib /entry:start /manifest:no",
+        "-DCMAKE_SHARED_LINKER_FLAGS=/nodefaultlib /noentry /manifest:no",
     )
 
 
