@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from provisioner.pe.reader import read_pe
+from provisioner.system import host
 from support import dlls
 from support.archives import WINDOWS_TAG, libtorch_zip, torch_wheel, wheel
 from support.commands import cli, error_of, json_of, needs, prefix_of, run
@@ -162,6 +163,12 @@ def test_one_lock_and_one_mirror_cover_windows_beside_linux(upstream, tmp_path):
     ]
 
 
+def test_a_host_that_can_make_none_of_the_builds_does_not_call_the_cache_warm(monkeypatch):
+    monkeypatch.setattr(host, "HAS_SYMLINKS", False)
+    both = ("--platform", "linux-x86_64", "--platform", "linux-aarch64")
+    assert "cannot be made on this host" in cli("cache", "warm", *both, status=1).stderr
+
+
 @pytest.mark.parametrize(("build", "is_cuda"), [("2.9.1+cpu", False), ("2.8.0+cu128", True)])
 def test_clang_cl_takes_the_flags_and_cuda_stays_linked(build, is_cuda):
     os.environ["LIBTORCH_HOME"] += " with a space"
@@ -218,6 +225,7 @@ def test_cmake_copies_the_dlls_removes_an_earlier_prefixs_and_takes_the_release_
     assert dlls_in(program.parent) == dlls_in(prefix_of() / "lib") and faults(program) == []
     assert "torch_cuda.dll" in read_pe(program).needed
     write("build/inner/mine.dll", b"")
+    del os.environ["PROVISION_PLATFORM"]  # The build folder remembers it.
     Path("provision.toml").write_text('torch = "2.9.1+cpu"')
     run("cmake", "--build", "build")
     Path("build/inner/c10.dll").unlink()
