@@ -201,7 +201,6 @@ def check(edits, seed, tmp_path, requirements, monkeypatch):
     assert len(seen) > len(edits) // 2  # Or the comparison would be blind to the edits.
 
 
-@pytest.mark.ci
 def test_a_few_edits(tmp_path, requirements, monkeypatch):
     check(["host_code", "appended", "hiding_header", "interruption"], 1, tmp_path, requirements, monkeypatch)
 
