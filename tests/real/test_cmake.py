@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from provisioner.store import manifest
 from support.commands import REPOSITORY, dynamic_section, json_of, needs, provision, run, run_bare
 from support.real import CUDA_BUILD, device_code, selecting
 
@@ -48,6 +49,9 @@ def test_we_define_what_upstream_defines():
     package = Path("upstream/share/cmake/Torch").absolute()
     for kept in package.parent.glob("*/*Config.upstream.cmake"):
         kept.replace(str(kept).replace(".upstream", ""))
+    for added in manifest.read_manifest(prefix)[manifest.OWN].files:
+        if added.startswith("share/cmake/"):
+            Path("upstream", added).unlink()
 
     ours, our_definitions = interface("ours")
     theirs, their_definitions = interface(

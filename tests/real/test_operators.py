@@ -29,6 +29,11 @@ print(model(torch.tensor([0.5, -1, 2])).tolist())
 """
 
 
+def with_packages(build):
+    """The newest torchaudio names no torch, so an installer would take it, though it is for another CUDA."""
+    return build[0], "torchvision", f"torchaudio<={build[0]}"
+
+
 def exported(python):
     boxes = json.loads(run(python, EXAMPLE / "export_model.py", "model.pt", *INPUTS).stdout)
     assert len(boxes) == 32 and len(set(boxes)) > 16
@@ -82,7 +87,7 @@ def test_a_published_package_loads_and_registers_its_operators():
 def test_faster_rcnn_gives_pythons_boxes(version, example, python_with):
     project = example("operators")
     summary = json.loads(provision("libtorch", version, "--flavour", "cpu", "--json", cwd=project).stdout)
-    expected = exported(python_with(CPU_BUILD[0], "torchvision", "torchaudio"))  # 2.16 cannot export it.
+    expected = exported(python_with(*with_packages(CPU_BUILD)))  # 2.16 cannot export it.
     run("cmake", "-S", project, "-B", "build", f"-DCMAKE_PREFIX_PATH={summary['prefix']}")
     run("cmake", "--build", "build")
     run("cmake", "--install", "build", "--prefix", "installed")
@@ -91,7 +96,7 @@ def test_faster_rcnn_gives_pythons_boxes(version, example, python_with):
 
 @pytest.mark.parametrize("profile", ["lean", "full"])
 def test_a_cuda_prefix_runs_it_on_the_cpu(profile, python_with):
-    expected = exported(python_with(CUDA_BUILD[0], "torchvision", "torchaudio"))
+    expected = exported(python_with(*with_packages(CUDA_BUILD)))
     options = (*selecting(CUDA_BUILD), "--profile", profile)
     program = compiled(*options, "--ops", "torchvision torchaudio")
     assert result_of(program, CUDA_VISIBLE_DEVICES="") == expected
@@ -103,7 +108,7 @@ def test_a_cuda_prefix_runs_it_on_the_cpu(profile, python_with):
 @pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no GPU")
 @pytest.mark.parametrize("profile", ["lean", "full"])
 def test_it_runs_on_a_gpu(profile, python_with):
-    exported(python := python_with(CUDA_BUILD[0], "torchvision", "torchaudio"))
+    exported(python := python_with(*with_packages(CUDA_BUILD)))
     load = (
         "import torch, torchvision; torch.set_grad_enabled(False); model = torch.jit.load('model.pt', 'cuda')"
     )
@@ -115,7 +120,7 @@ def test_it_runs_on_a_gpu(profile, python_with):
 
 @x86_only
 def test_our_example_runs_beside_torchvision_and_torchaudio(example, python_with):
-    python = python_with(CUDA_BUILD[0], "torchvision", "torchaudio")
+    python = python_with(*with_packages(CUDA_BUILD))
     ours = provision("wheel", example("setuptools"), *selecting(CUDA_BUILD), "--arch", "8.6").stdout.strip()
     run("uv", "pip", "install", "--no-deps", "--python", python, "--target", "site", ours)
     Path("several.py").write_text(SEVERAL)
@@ -157,7 +162,7 @@ def test_the_docs_call_an_operator_without_headers(version):
 def test_torchs_own_operators_and_a_librarys_twin_are_known_from_real_files(python_with):
     quantize = "torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.LSTM(2, 2)))"
     run(
-        python_with(CPU_BUILD[0], "torchvision", "torchaudio"),
+        python_with(*with_packages(CPU_BUILD)),
         "-c",
         f"import torch; torch.jit.script({quantize}).save('q.pt')",
     )
