@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -141,9 +142,19 @@ def test_a_rust_program_for_the_msvc_target(python, shared_cache):
     check_bundle_and_doctor(program, provision)
 
 
-def test_on_windows_a_path_stays_text_and_a_loaded_prefix_is_not_removed(python, on_windows):
+@pytest.fixture
+def short_folder():
+    """pytest's own leave too little of Windows' 260 characters for a cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def test_on_windows_a_path_stays_text_and_a_loaded_prefix_is_not_removed(python, on_windows, short_folder):
     archive = libtorch_zip("2.9.1", "cpu", platform=WINDOWS_TAG).save(Path.cwd())
-    variables = {"LIBTORCH_HOME": windows_path("a b&c%PATH%^(d)"), "PROVISION_ARCHIVE": windows_path(archive)}
+    variables = {
+        "LIBTORCH_HOME": windows_path(short_folder / "a b&c%PATH%^(d)"),
+        "PROVISION_ARCHIVE": windows_path(archive),
+    }
     prefix = on_windows("libtorch", env=variables).stdout.strip()
     show = f'"{windows_path(python)}" -c "import os; print(os.environ[\'LIBTORCH\'])"'
     Path("env.cmd").write_text(
