@@ -447,6 +447,15 @@ def test_a_bundle_refuses_two_dlls_of_one_name_and_can_leave_one_to_the_target()
     assert "would both be bin/uv.dll" in error_of(*command, "--exclude", "camera.dll", status=2)
 
 
+def test_what_torch_imports_cannot_be_left_to_the_target():
+    program = beside(prefix_of(), dlls.main_program())
+    for name, (library, _) in dlls.torch_dlls(False, more_needs=("uv.dll",)).items():
+        write(f"app/{name}.dll", library + b"of no cached prefix")
+    said = error_of("bundle", program, "-o", "out")
+    assert "uv.dll, which torch_cpu.dll needs" in said and "--exclude" not in said
+    assert "names no library" in error_of("bundle", program, "-o", "out", "--exclude", "uv", status=2)
+
+
 def test_a_bundle_takes_the_dlls_beside_the_program_or_else_the_settings_prefix():
     del os.environ["PROVISION_PLATFORM"]
     alone = write("alone/main.exe", dlls.main_program(is_cuda=True, needed=("mine.dll",)))

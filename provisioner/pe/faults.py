@@ -78,11 +78,12 @@ def _missing(process: Process) -> Iterator[Fault]:
             yield Fault(
                 "debug-runtime", f"{problem} It comes only with Visual Studio.", "Compile it with /MD."
             )
-        elif libraries.comes_with_torch(node.name):
+        elif libraries.comes_with_torch(node.name) or (
+            node in required and libraries.is_torch(importer.name)
+        ):
             yield Fault("missing-library", problem, _COPY_AGAIN)
         elif node in required:
-            fix = _COPY_AGAIN if libraries.comes_with_torch(importer.name) else "Put it beside the program."
-            yield Fault("missing-library", problem, fix, node.name.lower())
+            yield Fault("missing-library", problem, "Put it beside the program.", node.name.lower())
         else:
             yield Fault("missing-library", f"{problem} It is loaded only at the first call.", None)
     # These are opened by name as the program runs, so no import shows them.
